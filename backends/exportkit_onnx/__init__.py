@@ -1,0 +1,53 @@
+"""The ONNX backend: translates the captured graph directly, and runs the file in onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from exportkit.plugin import Backend, Lowered, Program, Runner
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    """
+    Attributes:
+        external_data: Put the weights in a side file. Default: only if one file would pass protobuf's 2 GB limit.
+        decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
+        translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
+    """
+
+    external_data: bool | None = None
+    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+
+
+class OnnxBackend(Backend):
+    name = "onnx"
+    suffix = ".onnx"
+    options_type = OnnxOptions
+
+    def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
+        from exportkit_onnx.fold_batch_norm import fold_batch_norm
+        from exportkit_onnx.model import build_model
+        from exportkit_onnx.writer import write_model
+
+        notes = fold_batch_norm(program)
+        model, weights = build_model(program, options)
+        return Lowered(write_model(model, weights, path, options.external_data), notes)
+
+    def load(self, path: Path, device: torch.device) -> Runner:
+        from exportkit_onnx.runner import OnnxRunner
+
+        return OnnxRunner(path, device)
+
+    def versions(self) -> dict[str, str]:
+        import onnx
+        import onnxruntime
+
+        return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}

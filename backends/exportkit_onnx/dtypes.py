@@ -1,0 +1,52 @@
+"""ONNX's element types, and which of them onnxruntime has kernels for."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import TensorProto
+
+OPSET = 20
+_NAMES = {
+    **{torch.float32: "float", torch.float64: "double", torch.float16: "float16", torch.bfloat16: "bfloat16"},
+    **{getattr(torch, name): name for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()},
+}
+TO_ONNX = {dtype: getattr(TensorProto, name.upper()) for dtype, name in _NAMES.items()}
+FROM_ONNX = {code: dtype for dtype, code in TO_ONNX.items()}
+FROM_NAME = {f"tensor({name})": dtype for dtype, name in _NAMES.items()}
+HALVES = (torch.float16, torch.bfloat16)
+
+# The types that can stand in for one without a kernel, best first.
+_INTEGERS = (torch.int32, torch.int64, torch.float64, torch.float32)
+WIDER = {
+    torch.bool: (torch.uint8, *_INTEGERS),
+    **dict.fromkeys([torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32], _INTEGERS),
+    **dict.fromkeys([torch.int64, torch.uint32, torch.uint64], _INTEGERS[1:]),
+    **dict.fromkeys(HALVES, (torch.float32,)),
+}
+
+
+@functools.cache
+def schema(op_type: str) -> onnx.defs.OpSchema:
+    return onnx.defs.get_schema(op_type, OPSET)
+
+
+@functools.cache
+def _kernels() -> dict[str, str]:
+    """Written by scripts/list_onnx_kernels.py."""
+    return json.loads(Path(__file__).with_name("kernels.json").read_bytes())
+
+
+@functools.cache
+def runnable(op_type: str, parameter: str) -> frozenset[torch.dtype]:
+    """The dtypes that the standard allows for a type parameter, and that the CPU provider runs."""
+    allowed = next(
+        (c.allowed_type_strs for c in schema(op_type).type_constraints if c.type_param_str == parameter), [parameter]
+    )
+    names = {f"tensor({name})" for name in _kernels().get(f"{op_type}.{parameter}", "").split()} or set(allowed)
+    names |= {"tensor(float16)"} if "tensor(float)" in names else set()  # onnxruntime casts those by itself
+    return frozenset(FROM_NAME[name] for name in names.intersection(allowed) if name in FROM_NAME)

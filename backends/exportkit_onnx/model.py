@@ -1,0 +1,134 @@
+"""Assembles the translated nodes into a clean ModelProto. The weights stay torch tensors until they are written."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import onnx
+import torch
+from onnx import helper
+
+import exportkit
+from exportkit.plugin import LowerError, Port, Program, expression, inputs_of
+from exportkit_onnx import dtypes
+from exportkit_onnx.builder import Value
+from exportkit_onnx.operators.complex import Complex
+from exportkit_onnx.translator import Translator
+
+if TYPE_CHECKING:
+    from exportkit_onnx import OnnxOptions
+
+IR_VERSION = 9
+
+
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for part in _subgraphs(node):
+            yield from graphs_in(part)
+
+
+def _prune(graph: onnx.GraphProto) -> set[str]:
+    """Drop the nodes that no output needs, and return the names that the rest reads."""
+    needed, kept = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(node.input, *(_prune(part) for part in _subgraphs(node)))
+            needed.discard("")
+    kept.reverse()
+    del graph.node[:]
+    graph.node.extend(kept)
+    return needed
+
+
+def _merge_output_copies(graph: onnx.GraphProto) -> None:
+    """Give an output's name to the node that computes it, in place of an Identity."""
+    made = {name for node in graph.node for name in node.output}
+    outputs, renamed = {output.name for output in graph.output}, {}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type == "Identity" and node.output[0] in outputs and node.input[0] in made - renamed.keys():
+            renamed[node.input[0]] = node.output[0]
+            del graph.node[index]
+    for node in (node for part in graphs_in(graph) for node in part.node):
+        for names in (node.input, node.output):
+            if renamed.keys() & set(names):
+                names[:] = [renamed.get(name, name) for name in names]
+
+
+def _port_info(port: Port) -> onnx.ValueInfoProto:
+    dtype = getattr(torch, port.dtype)
+    if (real := dtype.to_real() if dtype.is_complex else dtype) not in dtypes.TO_ONNX:
+        raise LowerError(f"ONNX has no {port.dtype}, which `{port.name}` is.", fix="use another backend.")
+    dims = (
+        None
+        if port.shape is None
+        else [f"{port.name}_dim{i}" if dim is None else dim for i, dim in enumerate(port.shape)]
+    )
+    dims = [*dims, 2] if dtype.is_complex and dims is not None else dims
+    return helper.make_tensor_value_info(port.name, dtypes.TO_ONNX[real], dims)
+
+
+def _annotate(graph: onnx.GraphProto, values: dict[str, Value], names: dict[str, str]) -> None:
+    """Shapes let a runtime choose faster layouts and fusions than its own inference would."""
+
+    def dim(size: Any) -> int | str:
+        return (
+            size
+            if isinstance(size, int)
+            else re.sub(r"\bs\d+\b", lambda symbol: names.get(symbol[0], symbol[0]), str(size))
+        )
+
+    ends = {output.name for output in graph.output}
+    for name in (name for node in graph.node for name in node.output if name in values and name not in ends):
+        if (value := values[name]).shape is not None:
+            graph.value_info.append(
+                helper.make_tensor_value_info(name, dtypes.TO_ONNX[value.dtype], list(map(dim, value.shape)))
+            )
+
+
+def build_model(program: Program, options: OnnxOptions) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
+    (method,) = program.methods.values()
+    signature, translator = method.signature, Translator(options)
+    builder = translator.builder
+    ports = [_port_info(port) for port in signature.inputs]
+    inputs: list[Any] = []
+    for port, node in zip(signature.inputs, inputs_of(method.graph), strict=True):
+        fake = node.meta["val"]
+        value = Value(builder, port.name, fake.dtype.to_real() if fake.is_complex() else fake.dtype)
+        inputs.append(
+            (Complex.unpacked(value) if fake.is_complex() else value).shaped([expression(n) for n in fake.shape])
+        )
+    taken = {port.name for port in (*signature.inputs, *signature.outputs)}
+    weights = dict(program.weights)
+    for node in program.nodes():
+        if node.op == "get_attr" and node.target in taken:
+            weights[f"{node.target}/weight"], node.target = weights[str(node.target)], f"{node.target}/weight"
+    translator.finish(translator.graph(method.graph, weights, inputs), [port.name for port in signature.outputs])
+
+    graph = helper.make_graph(builder.nodes, "main", ports, [_port_info(port) for port in signature.outputs])
+    needed = _prune(graph)
+    _merge_output_copies(graph)
+    _annotate(graph, translator.shapes, method.dims)
+    imports = [
+        helper.make_opsetid(domain, version) for domain, version in {"": dtypes.OPSET, **builder.domains}.items()
+    ]
+    model = helper.make_model(
+        graph,
+        ir_version=IR_VERSION,
+        opset_imports=imports,
+        producer_name="exportkit",
+        producer_version=exportkit.__version__,
+    )
+    if packed := [port.name for port in (*signature.inputs, *signature.outputs) if "complex" in port.dtype]:
+        helper.set_model_props(
+            model, {"complex": " ".join(packed)}
+        )  # their last dim holds the real and imaginary parts
+    return model, {name: tensor for name, tensor in builder.constants.items() if name in needed}

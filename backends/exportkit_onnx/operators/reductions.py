@@ -1,0 +1,143 @@
+"""Sums, extremes, sorting and scans along dims."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from exportkit_onnx.builder import Builder, Value
+from exportkit_onnx.operators.elementwise import in_float32
+from exportkit_onnx.registry import emits
+
+
+def axes_of(x: Value, dims: Any) -> list[int]:
+    """No dims, or an empty list, means all."""
+    dims = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return sorted(dim % x.ndim for dim in dims) if x.ndim else []
+
+
+def reduce(g: Builder, op_type: str, x: Value, axes: list[int], keep: Any) -> Value:
+    return g.op(op_type, x, axes, keepdims=int(bool(keep))) if axes else x
+
+
+def count_of(g: Builder, x: Value, axes: list[int], dtype: torch.dtype) -> Value:
+    return g.typed(math.prod(x.size(axis) for axis in axes), dtype)
+
+
+def _summing(op_type: str) -> Callable[..., Value]:
+    def emit(g: Builder, x: Value, dims: Any = None, keep: Any = False, *_: Any) -> Value:
+        return reduce(g, op_type, in_float32(x.to(g.result.dtype)), axes_of(x, dims), keep)
+
+    return emit
+
+
+for _names, _op_type in {"sum.dim_IntList": "ReduceSum", "prod.dim_int": "ReduceProd"}.items():
+    emits(_names)(_summing(_op_type))
+    emits(_names.partition(".")[0] + ".default")(lambda g, x, _, emit=_summing(_op_type): emit(g, x))
+    emits("prims::" + _names.partition(".")[0])(
+        lambda g, x, dims, _, emit=_summing(_op_type): emit(g, x, dims) if dims != [] else x
+    )
+for _name, _op_type in {"max": "ReduceMax", "min": "ReduceMin"}.items():
+    emits(f"a{_name} {_name}.default")(
+        lambda g, x, dims=None, keep=False, op_type=_op_type: _extreme(g, op_type, x, axes_of(x, dims), keep)
+    )
+    emits(f"prims::a{_name}")(lambda g, x, dims, _, op_type=_op_type: _extreme(g, op_type, x, list(dims), False))
+    emits(f"arg{_name}")(lambda g, x, dim, keep, name=_name: _position(g, f"Arg{name.title()}", x, dim, keep))
+    emits(f"{_name}.dim")(
+        lambda g, x, dim, keep, name=_name: [
+            _extreme(g, f"Reduce{name.title()}", x, axes_of(x, dim), keep),
+            _position(g, f"Arg{name.title()}", x, dim, keep),
+        ]
+    )
+
+
+def _extreme(g: Builder, op_type: str, x: Value, axes: list[int], keep: Any) -> Value:
+    found = reduce(g, op_type, x.to(torch.int32) if x.dtype == torch.bool else x, axes, keep)
+    if not (x.dtype.is_floating_point and axes):
+        return found
+    # onnxruntime skips NaN where torch returns it. A sum of magnitudes is NaN exactly when an element is.
+    total = reduce(g, "ReduceL1", x, axes, keep)
+    return g.Where(g.IsNaN(total), total, found)
+
+
+def _position(g: Builder, op_type: str, x: Value, dim: int | None, keep: Any) -> Value:
+    if dim is None or not x.ndim:
+        return g.reshape(g.op(op_type, g.reshape(x, [-1]), axis=0, keepdims=0), [1] * x.ndim if keep else [])
+    return g.op(op_type, x, axis=dim % x.ndim, keepdims=int(keep))
+
+
+def mean_over(g: Builder, x: Value, axes: list[int], keep: Any) -> Value:
+    if all(isinstance(x.shape[axis], int) and x.shape[axis] for axis in axes):
+        return reduce(g, "ReduceMean", x, axes, keep)
+    return reduce(g, "ReduceSum", x, axes, keep) / count_of(g, x, axes, x.dtype)  # NaN when empty, as in torch
+
+
+emits("mean.dim")(lambda g, x, dims, keep, _: mean_over(g, in_float32(x.to(g.result.dtype)), axes_of(x, dims), keep))
+emits("mean.default")(lambda g, x, _: mean_over(g, in_float32(x.to(g.result.dtype)), axes_of(x, None), False))
+
+
+@emits("var_mean.correction")
+def var_mean(g: Builder, x: Value, dims: Any, correction: Any, keep: Any) -> list[Value]:
+    x, axes = in_float32(x), axes_of(x, dims)
+    centred = x - mean_over(g, x, axes, True)
+    freedom = g.Max(count_of(g, x, axes, x.dtype) - (1 if correction is None else correction), 0)
+    return [reduce(g, "ReduceSum", centred * centred, axes, keep) / freedom, mean_over(g, x, axes, keep)]
+
+
+emits("var.correction")(lambda g, *arguments: var_mean(g, *arguments)[0])
+emits("std.correction")(lambda g, *arguments: g.Sqrt(var_mean(g, *arguments)[0]))
+emits("prims::var")(lambda g, x, dims, correction, *_: var_mean(g, x, dims, correction, False)[0])
+
+
+@emits("any")
+def any_(g: Builder, x: Value, dims: Any = None, keep: Any = False) -> Value:
+    axes = [] if dims == [] else axes_of(x, dims)
+    return reduce(g, "ReduceSum", x.to(torch.bool).to(torch.float32), axes, keep) > 0  # ReduceMax has no empty case
+
+
+emits("all")(lambda g, x, dims=None, keep=False: ~any_(g, (~x.to(torch.bool)).shaped(x.shape), dims, keep))
+
+
+@emits("linalg_vector_norm")
+def vector_norm(g: Builder, x: Value, order: Any, dims: Any, keep: Any, _: Any) -> Any:
+    if order not in (1, 2) or not x.ndim:
+        return NotImplemented
+    return reduce(g, f"ReduceL{int(order)}", in_float32(x.to(g.result.dtype)), axes_of(x, dims), keep)
+
+
+@emits("cumsum.default")
+def cumsum(g: Builder, x: Value, dim: int, _: Any) -> Value:
+    return g.CumSum(in_float32(x.to(g.result.dtype)), dim) if x.ndim else x
+
+
+@emits("topk")
+def topk(g: Builder, x: Value, count: Any, dim: int, largest: bool, _: Any = True) -> list[Value]:
+    if not x.ndim:
+        return [x, g.constant(0)]
+    return g.TopK(x, [count], axis=dim, largest=int(largest), outputs=2)
+
+
+@emits("sort.default")
+def sort(g: Builder, x: Value, dim: int, descending: bool) -> list[Value]:
+    return topk(g, x, x.size(dim) if x.ndim else 1, dim, descending)  # TopK is stable
+
+
+emits("sort.stable")(lambda g, x, _, dim, descending: sort(g, x, dim, descending))
+
+
+@emits("nonzero")
+def nonzero(g: Builder, x: Value) -> Value:
+    found = g.Transpose(g.NonZero(x.to(torch.bool) if x.ndim else g.reshape(x.to(torch.bool), [1])))
+    return found if x.ndim else g.slice(found, 1, 0, 0)
+
+
+@emits("_unique2")
+def unique(g: Builder, x: Value, *_: Any) -> list[Value]:
+    values, _, inverse, counts = g.Unique(g.reshape(x, [-1]), sorted=1, outputs=4)
+    return [values, g.reshape(inverse, x.sizes()), counts]
+
+
+emits("_unique")(lambda g, x, *_: unique(g, x)[:2])

@@ -1,0 +1,213 @@
+"""Operators written in simpler torch operators, where torch's own decomposition is missing or fixes the sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from exportkit_onnx.registry import rewrites
+
+aten = torch.ops.aten
+
+
+def _along(values: Tensor, dim: int, ndim: int) -> Tensor:
+    """A vector, shaped to broadcast along one dim."""
+    return values.reshape([-1 if other == dim % ndim else 1 for other in range(ndim)])
+
+
+@rewrites("stft")
+def stft(x: Tensor, *arguments: Any, **named: Any) -> Any:
+    if len(arguments) > 4 and isinstance(arguments[5] if len(arguments) > 5 else None, str):
+        return NotImplemented
+    names = ("n_fft", "hop_length", "win_length", "window", "normalized", "onesided", "return_complex")
+    given = dict(zip(names, arguments, strict=False)) | named
+    size, window = given["n_fft"], given.get("window")
+    length = given.get("win_length") or size
+    window = x.new_ones(length) if window is None else window
+    left = (size - length) // 2
+    frames = x.unfold(-1, size, given.get("hop_length") or size // 4) * F.pad(window, (left, size - length - left))
+    half = given.get("onesided") is not False and not frames.is_complex()
+    spectrum = (torch.fft.rfft if half else torch.fft.fft)(
+        frames, norm="ortho" if given.get("normalized") else None
+    ).transpose(-1, -2)
+    return spectrum if given.get("return_complex") or frames.is_complex() else torch.view_as_real(spectrum)
+
+
+def _eliminate(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss-Jordan with row pivoting: the solution of `matrix @ x = right`, and the determinant."""
+    size = matrix.shape[-1]
+    batch = matrix[..., :1, :1] * 0 + right[..., :1, :1] * 0
+    both = torch.cat([matrix + batch, right + batch], -1)
+    rows, determinant = torch.arange(size), torch.ones_like(batch[..., 0, 0])
+    for step in range(size):
+        best = both[..., step:, step].abs().argmax(-1, keepdim=True) + step
+        order = torch.where(rows == step, best, torch.where(rows == best, step, rows))
+        both = both.gather(-2, order.unsqueeze(-1).expand_as(both))
+        pivot = both[..., step : step + 1, step : step + 1]
+        determinant = torch.where(
+            determinant == 0, 0, determinant * pivot[..., 0, 0] * torch.where(best[..., 0] == step, 1, -1)
+        )
+        line = both[..., step : step + 1, :] / pivot
+        both = torch.where((rows == step).unsqueeze(-1), line, both - both[..., step : step + 1] * line)
+    return both[..., size:], determinant
+
+
+def _small(matrix: Tensor) -> bool:
+    """The elimination is unrolled."""
+    return isinstance(matrix.shape[-1], int) and 0 < matrix.shape[-1] <= 32 and not matrix.is_complex()
+
+
+@rewrites("linalg_inv inverse")
+def inverse(matrix: Tensor) -> Any:
+    return _eliminate(matrix, torch.eye(matrix.shape[-1], dtype=matrix.dtype))[0] if _small(matrix) else NotImplemented
+
+
+@rewrites("linalg_solve")
+def solve(matrix: Tensor, right: Tensor, left: bool = True) -> Any:
+    if not _small(matrix) or not left or 0 in [size for size in right.shape if isinstance(size, int)]:
+        return NotImplemented
+    vector = right.ndim == 1 or (right.ndim == matrix.ndim - 1 and right.shape == matrix.shape[:-1])
+    solution = _eliminate(matrix, right.unsqueeze(-1) if vector else right)[0]
+    return solution[..., 0] if vector else solution
+
+
+@rewrites("linalg_det det")
+def determinant(matrix: Tensor) -> Any:
+    return _eliminate(matrix, matrix[..., :1])[1] if _small(matrix) else NotImplemented
+
+
+@rewrites("searchsorted.Tensor")
+def searchsorted(
+    edges: Tensor, values: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
+    edges, values = edges if edges.ndim == 1 else edges.unsqueeze(-2), values.unsqueeze(-1)
+    return (~(edges > values) if right or side == "right" else ~(edges >= values)).sum(-1)
+
+
+rewrites("bucketize.Tensor")(lambda values, edges, **named: searchsorted(edges, values, **named))
+
+
+@rewrites("kthvalue.default")
+def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
+    if not x.ndim:
+        return x, torch.zeros_like(x, dtype=torch.int64)
+    return [part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in x.sort(dim=dim, stable=True)]
+
+
+rewrites("median.dim")(
+    lambda x, dim, keepdim=False: kthvalue(x, (x.shape[dim] + 1) // 2 if x.ndim else 1, dim, keepdim)
+)
+rewrites("median.default")(lambda x: kthvalue(x.reshape(-1), (x.numel() + 1) // 2)[0])
+
+
+def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """An inclusive scan by doubling. A free length gets the rounds for 2**24 elements."""
+    length = x.shape[dim] if isinstance(x.shape[dim], int) else 1 << 24
+    positions = torch.arange(x.shape[dim])
+    for power in range(max(length - 1, 0).bit_length()):
+        earlier = x.index_select(dim, (positions - (1 << power)).clamp(min=0))
+        x = torch.where(_along(positions >= 1 << power, dim, x.ndim), combine(earlier, x), x)
+    return x
+
+
+@rewrites("cumprod.default")
+def cumprod(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    return _scan(x, dim, torch.mul) if x.ndim else x
+
+
+rewrites("logcumsumexp.default")(lambda x, dim: _scan(x, dim, torch.logaddexp) if x.ndim else x)
+
+
+def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
+    def rule(x: Tensor, dim: int) -> Any:
+        if not x.ndim:
+            return x, torch.zeros_like(x, dtype=torch.int64)
+        best = _scan(x, dim, combine)
+        return best, _scan(
+            torch.where(x == best, _along(torch.arange(x.shape[dim]), dim, x.ndim), 0), dim, torch.maximum
+        )
+
+    return rule
+
+
+rewrites("cummax.default")(_running(torch.maximum))
+rewrites("cummin.default")(_running(torch.minimum))
+
+
+@rewrites("one_hot")
+def one_hot(x: Tensor, classes: Any = -1) -> Any:
+    return NotImplemented if isinstance(classes, int) and classes < 0 else x.unsqueeze(-1) == torch.arange(classes)
+
+
+@rewrites("repeat_interleave.self_int")
+def repeat_each(x: Tensor, times: Any, dim: int | None = None, output_size: Any = None) -> Tensor:
+    x, dim = (x.reshape(-1), 0) if dim is None or not x.ndim else (x, dim % x.ndim)
+    return x.unsqueeze(dim + 1).expand(*[-1] * (dim + 1), times, *[-1] * (x.ndim - dim - 1)).flatten(dim, dim + 1)
+
+
+def _by_rows(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _along(index.long(), dim, x.ndim).expand_as(source)
+
+
+@rewrites("index_add.default")
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Any:
+    if not x.ndim:
+        return NotImplemented
+    return x.scatter_add(dim, _by_rows(x, dim, index, source), source if alpha == 1 else source * alpha)
+
+
+@rewrites("index_reduce.default")
+def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    rows = _by_rows(x, dim, index, source) if x.ndim else index.long().reshape(())
+    return x.scatter_reduce(dim, rows, source, reduce, include_self=include_self)
+
+
+@rewrites("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    places = torch.arange(x.numel()).reshape(x.shape).diagonal(*arguments, **named)
+    return x.reshape(-1).index_put([places], source).reshape(x.shape)
+
+
+@rewrites("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+@rewrites("cdist _cdist_forward")
+def cdist(a: Tensor, b: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@rewrites("multinomial")
+def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
+    """An exponential race: each draw is won with a probability in proportion to its weight."""
+    weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, -1) if replacement else weights
+    speeds = weights / -torch.rand_like(weights).clamp(max=1 - 1e-7).log()
+    return speeds.argmax(-1) if replacement else speeds.topk(count).indices
+
+
+@rewrites("erfc prims::erfc")
+def erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) has no digits left in the tail, where Laplace's continued fraction converges fast."""
+    x = x if x.is_floating_point() else x.float()
+    fraction = tail = x.clamp(min=1.5)
+    for term in range(24, 0, -1):
+        fraction = tail + term / 2 / fraction
+    return torch.where(x > 1.5, torch.exp(-tail * tail) / (fraction * math.sqrt(math.pi)), 1 - x.erf())
+
+
+rewrites("prims::hypot hypot")(lambda a, b: (a * a + b * b).sqrt())
+rewrites("prims::fmax fmax")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.maximum(a, b))))
+rewrites("prims::fmin fmin")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.minimum(a, b))))
+rewrites("angle")(lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi) if not x.is_complex() else NotImplemented)
+rewrites("linalg_cross")(
+    lambda a, b, dim=-1: (
+        a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim) if a.ndim == b.ndim else NotImplemented
+    )
+)

@@ -1,0 +1,86 @@
+"""Runs an ONNX file in onnxruntime on torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime
+import torch
+
+from exportkit.plugin import ArtifactError
+
+_SILENT = 4  # failures reach us as exceptions
+
+
+def _complex_ports(session: onnxruntime.InferenceSession) -> set[str]:
+    return set(session.get_modelmeta().custom_metadata_map.get("complex", "").split())
+
+
+class OnnxRunner:
+    def __init__(self, path: Path, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise ArtifactError(f"An ONNX file runs on cpu or cuda, not on {device}.")
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _SILENT
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        providers: list[object] = ["CPUExecutionProvider"]
+        if device.type == "cuda":
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))
+        self._session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+        if device.type == "cuda" and "CUDAExecutionProvider" not in self._session.get_providers():
+            raise ArtifactError(
+                f"onnxruntime cannot use {device} and would silently run on the CPU.",
+                fix='install an onnxruntime-gpu built for this CUDA version, or name the device "cpu".',
+            )
+        self._device = device
+        self._inputs = [port.name for port in self._session.get_inputs()]
+        self._outputs = [port.name for port in self._session.get_outputs()]
+        self._complex = _complex_ports(self._session)
+        ports = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._through_numpy = device.type == "cpu" and not any("bfloat16" in port.type for port in ports)
+        self._options = onnxruntime.RunOptions()
+        self._options.log_severity_level = _SILENT
+
+    def __call__(self, method: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self._complex:
+            inputs = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in inputs]
+        if self._through_numpy:
+            feed = {name: tensor.numpy(force=True) for name, tensor in zip(self._inputs, inputs, strict=True)}
+            outputs = [torch.from_numpy(array) for array in self._session.run(self._outputs, feed, self._options)]
+        else:
+            outputs = self._run_in_place([tensor.detach().contiguous() for tensor in inputs])
+        if self._complex:
+            return [
+                torch.view_as_complex(t) if name in self._complex else t
+                for name, t in zip(self._outputs, outputs, strict=True)
+            ]
+        return outputs
+
+    def _run_in_place(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Binds the tensors' own memory, and takes the results over through DLPack: nothing visits the host."""
+        from exportkit_onnx.dtypes import FROM_ONNX, TO_ONNX
+
+        kind, index = self._device.type, self._device.index or 0
+        binding = self._session.io_binding()
+        spare = torch.empty(1, dtype=torch.float64, device=self._device)  # an empty tensor has no address to bind
+        for name, tensor in zip(self._inputs, inputs, strict=True):
+            binding.bind_input(
+                name, kind, index, TO_ONNX[tensor.dtype], list(tensor.shape), tensor.data_ptr() or spare.data_ptr()
+            )
+        for name in self._outputs:
+            binding.bind_output(name, kind, index)
+        if kind == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()  # onnxruntime reads on a stream of its own
+        self._session.run_with_iobinding(binding, self._options)
+        binding.synchronize_outputs()
+        results = []
+        for value in binding.get_outputs():
+            dtype = FROM_ONNX[value.element_type()]
+            if 0 in value.shape():
+                results.append(torch.empty(value.shape(), dtype=dtype, device=self._device))
+            else:  # bool arrives as uint8
+                results.append(torch.from_dlpack(value._ortvalue).view(dtype))
+        return results

@@ -1,0 +1,38 @@
+"""The TorchScript backend: source generated from the graph, with sizes and the device symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exportkit import plugin
+from exportkit.plugin import Backend, Lowered, Program, Runner
+from exportkit_torchscript.module import build_module
+
+
+def _open(path: Path, device: torch.device) -> Any:
+    return plugin.open_with_operators(lambda: torch.jit.load(path, map_location=device))
+
+
+class TorchScriptBackend(Backend):
+    name = "torchscript"
+    suffix = ".pt"
+    holds_methods = True
+    runs_on_torch = True
+
+    def lower(self, program: Program, path: Path, options: None) -> Lowered:
+        notes = plugin.operator_notes(program)
+        with path.open("wb") as file:  # a file object keeps the path out of the archive
+            torch.jit.save(build_module(program), file)
+        return Lowered(notes=notes)
+
+    def load(self, path: Path, device: torch.device) -> Runner:
+        return plugin.torch_runner(partial(getattr, _open(path, device)))
+
+    def load_placed(self, path: Path, place: Callable[[torch.Tensor], torch.Tensor]) -> Runner:
+        plugin.place_weights(module := _open(path, torch.device("cpu")), place)
+        return plugin.torch_runner(partial(getattr, module))

@@ -1,0 +1,1 @@
+"""The exported files, their manifest, and the object that runs them."""

@@ -1,0 +1,95 @@
+"""What an export changed and what it checked."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from exportkit.errors import ArtifactError, InputError, listing
+
+Status = Literal["passed", "failed", "not run"]
+
+
+@dataclass(frozen=True)
+class Check:
+    probe: str
+    device: str
+    status: Status
+    detail: str = ""
+    error: float | None = None  # the largest difference, relative to the output's magnitude
+
+
+@dataclass(frozen=True)
+class LayerError:
+    module: str
+    operator: str
+    error: float
+
+
+@dataclass
+class Report:
+    backend: str
+    erased: list[str] = field(default_factory=list)
+    lifted: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    shapes: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        seen = {check.status for check in self.checks}
+        return "failed" if "failed" in seen else "passed" if "passed" in seen else "not run"
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(check.device for check in self.checks))
+
+    @property
+    def headline(self) -> str:
+        counts = ", ".join(f"{n} {status}" for status, n in Counter(check.status for check in self.checks).items())
+        return f"{self.backend}: {'unchecked' if self.status == 'not run' else self.status} ({counts or 'no checks'})"
+
+    def __str__(self) -> str:
+        rows = [("shapes", line) for line in self.shapes]
+        rows += [
+            (title, listing(notes)) for title, notes in (("erased", self.erased), ("lifted", self.lifted)) if notes
+        ]
+        rows += [("changed", note) for note in self.changed]
+        for device in self.devices:
+            passed = [check for check in self.checks if (check.device, check.status) == (device, "passed")]
+            if passed:
+                worst = max(check.error or 0 for check in passed)
+                rows.append(("passed", f"{device}: {len(passed)} checks, largest error {worst:.1e}"))
+        rows += [(c.status, f"{c.device}: {c.probe}: {c.detail}") for c in self.checks if c.status != "passed"]
+        return "\n".join([self.headline, *(f"  {title:8} {text}" for title, text in rows)])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from exportkit.artifact.html import render
+
+        return render(self, whole_page=False)
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode()
+
+    def to_html(self) -> str:
+        from exportkit.artifact.html import render
+
+        return render(self, whole_page=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as `.json` or as one self-contained `.html` page."""
+        writers = {".json": self.to_json, ".html": self.to_html}
+        if (suffix := Path(path).suffix.lower()) not in writers:
+            raise InputError(f"A report is saved as .json or .html, not as {os.fspath(path)!r}.")
+        try:
+            Path(path).write_text(writers[suffix](), encoding="utf-8")
+        except OSError as error:
+            raise ArtifactError(f"Cannot write the report: {error}") from error

@@ -1,0 +1,85 @@
+"""What a backend is, and how installed ones are found."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from exportkit.errors import InputError, brief, suggestion
+
+if TYPE_CHECKING:
+    import torch
+
+    from exportkit.graph.program import Program
+
+Runner = Callable[[str, Sequence["torch.Tensor"]], Sequence["torch.Tensor"]]
+"""Takes a method's name and its flat inputs on the runner's device; returns its flat outputs."""
+
+
+@dataclass
+class Lowered:
+    side_files: list[Path] = field(default_factory=list)  # beside the native file, named by their content
+    notes: list[str] = field(default_factory=list)
+
+
+class Backend(ABC):
+    """Register a subclass in the entry-point group `exportkit.backends`."""
+
+    name: ClassVar[str]
+    suffix: ClassVar[str]
+    options_type: ClassVar[type | None] = None  # a dataclass with defaults
+    holds_methods: ClassVar[bool] = False  # otherwise each method is lowered alone, under the name "forward"
+    runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
+
+    @abstractmethod
+    def lower(self, program: Program, path: Path, options: Any) -> Lowered:
+        """Write the native file. The program's graphs are the backend's to edit; its weights' values are not."""
+
+    @abstractmethod
+    def load(self, path: Path, device: torch.device) -> Runner:
+        """Open a native file on that very device, or raise."""
+
+    def versions(self) -> dict[str, str]:
+        """The libraries that write the file, for the manifest."""
+        return {}
+
+    def load_placed(self, path: Path, place: Callable[[torch.Tensor], torch.Tensor]) -> Runner:
+        """Open the file on the CPU, with `place` applied to each tensor that would follow it to a device."""
+        raise NotImplementedError
+
+
+@functools.cache
+def installed() -> dict[str, metadata.EntryPoint]:
+    return {point.name: point for point in metadata.entry_points(group="exportkit.backends")}
+
+
+def find_backend(backend: str | Backend | None, path: Path | None = None) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    if backend is None:
+        suffix = path.suffix.lower() if path else ".onnx"
+        names = sorted(installed(), key=lambda name: (f".{name}" != suffix, name != "torchscript"))
+        return next((found for found in map(find_backend, names) if found.suffix == suffix), None) or find_backend(
+            "onnx"
+        )
+    if not isinstance(backend, str) or backend not in installed():
+        raise InputError(f"No backend is named {backend!r}.", fix=suggestion(str(backend), installed()))
+    try:
+        return installed()[backend].load()()
+    except Exception as error:
+        raise InputError(f"The backend {backend!r} cannot be loaded: {brief(error)}") from error
+
+
+def checked_options(backend: Backend, options: Any) -> Any:
+    expected = backend.options_type
+    if options is None:
+        return expected() if expected else None
+    if expected is None or not isinstance(options, expected):
+        wanted = f"{expected.__module__}.{expected.__name__}(...)" if expected else "no options"
+        raise InputError(f"The {backend.name} backend takes {wanted}, not {type(options).__name__}.")
+    return options

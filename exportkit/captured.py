@@ -1,0 +1,66 @@
+"""A model after capture and passes, ready for any backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from torch.export import ExportedProgram
+
+from exportkit.artifact.report import Check, Report
+from exportkit.console import progress
+from exportkit.stages.capture.stage import capture_program
+from exportkit.stages.passes import PASSES, run_pass
+from exportkit.stages.prepare.stage import Prepared
+from exportkit.stages.verify import probes, reference
+
+
+class Captured:
+    """It shares the model's weights: capture again after changing them."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared, self.view = prepared, prepared.view
+        self.traced = capture_program(prepared.view, prepared.entries, prepared.free)
+        progress("running passes")
+        self.program = self.traced.program.copy()
+        self._notes = {step.__name__: run_pass(step, self.program) for step in PASSES}
+
+    def exported_program(self, method: str = "forward") -> ExportedProgram:
+        """One method as a standard ExportedProgram, with flat inputs and outputs."""
+        return self.program.exported_program(method)
+
+    def new_report(self, backend: str) -> Report:
+        view, methods = self.view, self.program.methods
+        shapes = []
+        for name, method in methods.items():
+            inputs, outputs = (
+                ", ".join(map(str, ports)) for ports in (method.signature.inputs, method.signature.outputs)
+            )
+            valid = f", valid for {', '.join(method.signature.valid)}" if method.signature.valid else ""
+            shapes.append(f"{name}({inputs}) -> {outputs}{valid}")
+        return Report(
+            backend,
+            erased=list(view.erased),
+            lifted=[*view.strays, *view.on_host.redirected, *self._notes["lift_devices"]],
+            changed=["train mode was exported as eval mode"] * view.was_training + self.traced.notes,
+            shapes=shapes,
+        )
+
+    @functools.cached_property
+    def plan(self) -> probes.Plan:
+        """The probes and the model's answers to them, shared by all backends."""
+        return probes.plan(self.prepared, self.traced, self.program)
+
+    @functools.cached_property
+    def reference_checks(self) -> list[Check]:
+        return reference.check_view(self.prepared, self.plan, self.traced.autocast)
+
+    def with_required_dims_only(self, reason: str) -> Captured | None:
+        """The same model with only the dims free that were asked for, or None if no others are."""
+        free = self.prepared.free
+        if all(self.traced.valid[name].names.keys() <= dims.required for name, dims in free.items()):
+            return None
+        limited = {name: dims.limited_to(dims.required) for name, dims in free.items()}
+        fixed = Captured(dataclasses.replace(self.prepared, free=limited))
+        fixed.traced.notes.append(f"the default free dims are fixed: {reason}")
+        return fixed

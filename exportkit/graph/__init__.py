@@ -1,0 +1,1 @@
+"""The captured program, and the tools that passes and backends use on it."""

@@ -1,0 +1,45 @@
+"""Runs a graph on real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from exportkit.graph.program import branch, loop
+
+Observer = Callable[[Node, Any], object]
+
+
+def run(
+    graph: Graph, weights: Mapping[str, torch.Tensor], inputs: Sequence[Any], observe: Observer | None = None
+) -> list[Any]:
+    values: dict[Node, Any] = {}
+    waiting = {node: len(node.users) for node in graph.nodes}
+    supply = iter(inputs)
+    for node in graph.nodes:
+        args: Any = map_arg(node.args, values.__getitem__)
+        if node.op == "output":
+            return list(args[0])
+        if node.op == "placeholder":
+            value = next(supply)
+        elif node.op == "get_attr":
+            value = weights[node.target]
+        elif node.target is branch:
+            value = run(args[1] if args[0] else args[2], weights, args[3], observe)
+        elif node.target is loop:
+            proceed, body, value, operands = args
+            while proceed:
+                proceed, *value = run(body, weights, [*value, *operands], observe)
+        else:
+            value = node.target(*args, **map_arg(node.kwargs, values.__getitem__))
+        values[node] = value
+        if observe:
+            observe(node, value)
+        for used in node.all_input_nodes:
+            waiting[used] -= 1
+            if not waiting[used]:
+                del values[used]
+    raise ValueError("the graph has no output")

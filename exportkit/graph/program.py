@@ -1,0 +1,128 @@
+"""The program that every backend starts from: functional ATen graphs, free of devices, over shared weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Graph, Node
+
+from exportkit.artifact.manifest import Signature
+from exportkit.source import Line, line_of_trace
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+def branch(predicate: Any, then: Graph, otherwise: Graph, operands: Sequence[Any]) -> list[Any]:
+    """Node target: the outputs of one of two graphs, whose placeholders are the operands."""
+    raise NotImplementedError("a marker in graphs; see exportkit.graph.interpreter")
+
+
+def loop(proceed: Any, body: Graph, carried: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """Node target: `while proceed: proceed, *carried = body(*carried, *operands)`; gives `carried`."""
+    raise NotImplementedError("a marker in graphs; see exportkit.graph.interpreter")
+
+
+def current_device() -> torch.device:
+    """Node target: the one symbolic device. In a file it follows the weights, or else the first input."""
+    return torch.device("cpu")
+
+
+@dataclass
+class Method:
+    """Placeholders are the flat inputs, `get_attr` nodes name weights, and every node has `meta["val"]`."""
+
+    graph: Graph
+    signature: Signature
+    dims: dict[str, str] = field(default_factory=dict)  # the signature's name for each symbol in the values' shapes
+
+
+@dataclass
+class Program:
+    methods: dict[str, Method]
+    weights: dict[str, torch.Tensor]
+    state: dict[str, torch.Tensor] = field(default_factory=dict)  # initial values
+
+    def graphs(self) -> Iterator[Graph]:
+        for method in self.methods.values():
+            yield from graphs_in(method.graph)
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node, also inside branches and loops. The graphs may be edited meanwhile."""
+        for graph in list(self.graphs()):
+            yield from list(graph.nodes)
+
+    def used_weights(self) -> dict[str, torch.Tensor]:
+        return {str(node.target): self.weights[str(node.target)] for node in self.nodes() if node.op == "get_attr"}
+
+    def add_weight(self, name: str, tensor: torch.Tensor) -> str:
+        free, number = name, 0
+        while free in self.weights:
+            number += 1
+            free = f"{name}_{number}"
+        self.weights[free] = tensor
+        return free
+
+    def copy(self) -> Program:
+        """A program whose graphs can be edited; the weights' values are shared."""
+        methods = {name: dataclasses.replace(m, graph=copy_graph(m.graph)) for name, m in self.methods.items()}
+        return Program(methods, dict(self.weights), self.state)
+
+    def only(self, name: str) -> Program:
+        """One method alone, under the name `forward`."""
+        return Program({"forward": self.methods[name]}, self.weights, self.state)
+
+    def exported_program(self, method: str = "forward") -> ExportedProgram:
+        """A method as a standard ExportedProgram that moves with `.module().to(device)`."""
+        from exportkit.graph.exported import to_exported_program
+
+        return to_exported_program(self.only(method).copy())
+
+
+def graphs_in(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        if node.target in (branch, loop):
+            for argument in node.args:
+                if isinstance(argument, Graph):
+                    yield from graphs_in(argument)
+
+
+def copy_graph(graph: Graph) -> Graph:
+    fresh, copies = Graph(), {}
+    for node in graph.nodes:
+        copies[node] = made = fresh.node_copy(node, copies.__getitem__)
+        if node.target in (branch, loop):
+            made.args = tuple(copy_graph(arg) if isinstance(arg, Graph) else arg for arg in made.args)
+    return fresh
+
+
+def inputs_of(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def outputs_of(graph: Graph) -> list[Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def operator_name(node: Node) -> str:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return str(node.target).removesuffix(".default")
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def module_of(node: Node) -> str:
+    """The path of the submodule that made a node, without wrappers; empty for the root."""
+    return node.meta.get("module", "")
+
+
+def line_of(node: Node) -> Line | None:
+    return node.meta.get("line") or line_of_trace(node.meta.get("stack_trace") or "")
+
+
+def describe(node: Node) -> str:
+    return f"{operator_name(node)} in " + (f"submodule `{module_of(node)}`" if module_of(node) else "the model's root")

@@ -1,0 +1,57 @@
+"""What the backends that run on torch have in common."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from exportkit.backend import Runner
+from exportkit.console import quiet
+from exportkit.graph.program import Program
+
+Opened = TypeVar("Opened")
+
+
+def operator_notes(program: Program) -> list[str]:
+    """For the report: operators that libtorch alone does not have."""
+    foreign = {
+        str(node.target).rpartition(".")[0]
+        for node in program.nodes()
+        if getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    }
+    return [f"the runtime must have {name} registered" for name in sorted(foreign)]
+
+
+def open_with_operators(read: Callable[[], Opened]) -> Opened:
+    """Open a file quietly. torchvision's operators exist only once it is imported, so that is tried on demand."""
+    with quiet():
+        try:
+            return read()
+        except Exception:
+            if "torchvision" in sys.modules or not importlib.util.find_spec("torchvision"):
+                raise
+        importlib.import_module("torchvision")
+        return read()
+
+
+def torch_runner(find: Callable[[str], Callable[..., Any]]) -> Runner:
+    """`find` gives the callable for a method's name."""
+
+    def run(method: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with torch.no_grad():
+            result = find(method)(*inputs)
+        return [result] if isinstance(result, torch.Tensor) else result
+
+    return run
+
+
+def place_weights(module: torch.nn.Module, place: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace exactly the tensors that `.to(device)` would move."""
+    for part in module.modules():
+        for table in (part._parameters, part._buffers):
+            for name, tensor in list(table.items()):
+                table[name] = place(tensor)  # type: ignore[arg-type, assignment]

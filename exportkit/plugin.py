@@ -1,0 +1,70 @@
+"""The public API for backends. The built-in ones use nothing else of exportkit."""
+
+from exportkit._torch import expression, retyped, schema
+from exportkit.artifact.manifest import Port, Signature
+from exportkit.backend import Backend, Lowered, Runner
+from exportkit.console import log, progress
+from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief
+from exportkit.graph.decompose import Decomposition, decompose, library_rules, signature_of
+from exportkit.graph.edit import ASSERTIONS, arguments, is_random, remove_dead_nodes, replace, value_of
+from exportkit.graph.exported import owned_weights
+from exportkit.graph.functional import restore_in_place
+from exportkit.graph.program import (
+    Method,
+    Program,
+    branch,
+    current_device,
+    describe,
+    inputs_of,
+    line_of,
+    loop,
+    module_of,
+    operator_name,
+    outputs_of,
+)
+from exportkit.native import open_with_operators, operator_notes, place_weights, torch_runner
+
+__all__ = [
+    "ASSERTIONS",
+    "ArtifactError",
+    "Backend",
+    "Decomposition",
+    "InputError",
+    "LowerError",
+    "Lowered",
+    "Method",
+    "NeedsFixedSizes",
+    "Port",
+    "Program",
+    "Runner",
+    "Signature",
+    "arguments",
+    "branch",
+    "brief",
+    "current_device",
+    "decompose",
+    "describe",
+    "expression",
+    "inputs_of",
+    "is_random",
+    "library_rules",
+    "line_of",
+    "log",
+    "loop",
+    "module_of",
+    "open_with_operators",
+    "operator_name",
+    "operator_notes",
+    "outputs_of",
+    "owned_weights",
+    "place_weights",
+    "progress",
+    "remove_dead_nodes",
+    "replace",
+    "restore_in_place",
+    "retyped",
+    "schema",
+    "signature_of",
+    "torch_runner",
+    "value_of",
+]

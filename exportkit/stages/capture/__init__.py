@@ -1,0 +1,1 @@
+"""torch.export on the view, once for each way through the model's Python code."""

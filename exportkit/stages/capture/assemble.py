@@ -1,0 +1,171 @@
+"""Joins a method's regions into one graph that enforces its valid sizes, and describes how to call it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportkit import _torch, conditions, sizing, structure
+from exportkit.artifact.manifest import Port, Signature
+from exportkit.conditions import Axis, Expr
+from exportkit.errors import CaptureError
+from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
+from exportkit.graph.program import Method, graphs_in
+from exportkit.stages.capture.forks import Scope, emit_branch, emit_tree
+from exportkit.stages.capture.regions import Coverage, Region
+
+
+@dataclass
+class ValidSizes:
+    """Sizes are valid if they meet all of `common` and all of any one of `choices`."""
+
+    names: dict[Axis, str]  # the free dims; those with one name are equal
+    common: list[Expr]
+    choices: list[list[Expr]]
+
+    @property
+    def guards(self) -> list[Expr]:
+        return list(dict.fromkeys([*self.common, *(guard for choice in self.choices for guard in choice)]))
+
+    def allow(self, sizes: conditions.Sizes) -> bool:
+        return conditions.holds(conditions.all_of([*self.common, self.any_choice]), sizes)
+
+    @property
+    def any_choice(self) -> Expr:
+        return conditions.join("or", map(conditions.all_of, self.choices))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def valid_sizes(coverage: Coverage) -> ValidSizes:
+    first, regions = coverage.regions[0], coverage.regions
+    shared = [guard for guard in first.guards if all(guard in region.guards for region in regions)]
+    fixed = {pin[0] for guard in shared if (pin := conditions.pinned_axis(guard))}
+    common = [
+        guard for guard in dict.fromkeys([*coverage.free.declared, *shared]) if not conditions.axes_in(guard) <= fixed
+    ]
+    names: dict[Axis, str] = {}
+    for group in sizing.groups_of(coverage.free.names, common):
+        if not fixed & set(group):
+            wanted = structure.unique_names([coverage.free.names[group[0]]], set())[0]
+            free = (
+                name for name in (wanted, *(f"{wanted}_{n}" for n in range(2, 10_000))) if name not in names.values()
+            )
+            names |= dict.fromkeys(group, next(free))
+            if all(region.sizes[group[0]] for region in regions):
+                common.insert(0, ("ge", conditions.size(group[0]), 1))
+    return ValidSizes(names, common, [[guard for guard in region.guards if guard not in shared] for region in regions])
+
+
+def _output_shape(coverage: Coverage, index: int, names: dict[Axis, str]) -> tuple[int | str | None, ...] | None:
+    shapes = [
+        [
+            size if isinstance(size, int) else names.get(trace.symbols.get(size))  # type: ignore[arg-type]
+            for size in map(_torch.expression, trace.outputs[index].meta["val"].shape)
+        ]
+        for region in coverage.regions
+        for trace in region.tree.leaves()
+    ]
+    if len({len(shape) for shape in shapes}) > 1:
+        return None
+    return tuple(dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True))
+
+
+def _signature(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Signature:
+    entry, region = coverage.entry, coverage.regions[0]
+    first, *others = (trace for region in coverage.regions for trace in region.tree.leaves())
+    dtypes = [node.meta["val"].dtype for node in first.outputs]
+    for other in others:
+        if (other.result, [node.meta["val"].dtype for node in other.outputs]) != (first.result, dtypes):
+            raise CaptureError(
+                "The model's branches return different structures, dtypes or Python values.",
+                next((decision.line for decision in reversed(other.decisions)), None),
+                "return the same nest of tensors from each, with an empty tensor in place of None.",
+            )
+    taken: set[str] = set()
+    input_names = structure.unique_names([*entry.paths, *(f"state.{name}" for name in state)], taken)
+    paths = [f"output.{path}" if path in entry.paths else path for path in first.paths]
+    output_names = structure.unique_names([*paths, *(f"next_state.{name}" for name in state)], taken)
+    held = [(tensor.dtype, tuple(tensor.shape)) for tensor in state.values()]
+    inputs = [
+        (tensor.dtype, tuple(valid.names.get((index, dim), region.sizes[index, dim]) for dim in range(tensor.ndim)))
+        for index, tensor in enumerate(entry.examples[0])
+    ]
+    outputs = [(dtype, _output_shape(coverage, index, valid.names)) for index, dtype in enumerate(dtypes)]
+
+    def ports(names: list[str], values: list[Any]) -> list[Port]:
+        return [Port(name, dtype_name(dtype), shape) for name, (dtype, shape) in zip(names, values + held, strict=True)]
+
+    shown = [guard for guard in valid.common if not conditions.equal_axes(guard)]
+    shown += [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
+    texts = [_text(guard, valid, region) for guard in shown]
+    return Signature(
+        entry.arguments, entry.positional, entry.defaults, first.result,
+        ports(input_names, inputs), ports(output_names, outputs), list(dict.fromkeys(texts)), list(state),
+    )  # fmt: skip
+
+
+def _exhaustive(choices: list[list[Expr]]) -> bool:
+    """Whether the choices are just the two sides of one test."""
+    if len(choices) != 2 or any(len(choice) != 1 for choice in choices):
+        return False
+    (one,), (other,) = choices
+    return one[1:] == other[1:] and {one[0], other[0]} in ({"eq", "ne"}, {"le", "gt"}, {"lt", "ge"})
+
+
+def _text(guard: Expr, valid: ValidSizes, region: Region) -> str:
+    return conditions.text(guard, lambda axis: valid.names.get(axis) or str(region.sizes[axis]))
+
+
+def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Method:
+    signature, region = _signature(coverage, valid, state), coverage.regions[0]
+    count = len(coverage.entry.paths)
+    hints = {name: region.sizes[axis] for axis, name in valid.names.items()}
+    shapes: Any = [port.shape for port in signature.inputs]
+    fakes = _torch.fake_inputs(shapes, [getattr(torch, port.dtype) for port in signature.inputs], hints)
+    scope = Scope()
+    inputs = [scope.placeholder(key, fake) for key, fake in zip([*range(count), *state], fakes, strict=True)]
+    state_values = dict(zip(state, fakes[count:], strict=True))
+    made: dict[Any, Node] = {}
+
+    def require(condition: Expr, text: str) -> None:
+        if isinstance(test := emit_condition(scope.graph, condition, inputs, made), Node):
+            emit(scope.graph, None, aten._assert_scalar.default, test, f"exportkit: valid only for {text}", val=None)
+
+    for index, port in enumerate(signature.inputs):
+        fixed = [("eq", conditions.size((index, d)), n) for d, n in enumerate(shapes[index]) if isinstance(n, int)]
+        require(conditions.all_of(fixed), str(port))
+    for guard in valid.common:
+        if pair := conditions.equal_axes(guard):
+            require(guard, " and ".join(str(signature.inputs[index]) for index, _ in pair))
+        else:
+            require(guard, _text(guard, valid, region))
+
+    # Regions that compute alike need no branch between them.
+    distinct: dict[str, tuple[Region, list[Expr]]] = {}
+    for other, choice in zip(coverage.regions, valid.choices, strict=True):
+        key = repr(other.outline()) if len(coverage.regions) > 1 else ""
+        distinct.setdefault(key, (other, []))[1].append(conditions.all_of(choice))
+    if len(coverage.regions) > 1 and not _exhaustive(valid.choices):
+        require(valid.any_choice, _text(valid.any_choice, valid, region))
+
+    def dispatch(inner: Scope, remaining: list[tuple[Region, list[Expr]]]) -> list[Node]:
+        (chosen, tests), *rest = remaining
+        if not rest or True in tests:
+            return emit_tree(inner, chosen.tree, state_values)
+        visible = [inner.lookup(index, fakes[index]) for index in range(count)]
+        test = emit_condition(inner.graph, conditions.join("or", tests), visible, {})
+        arms = [lambda arm: emit_tree(arm, chosen.tree, state_values), lambda arm: dispatch(arm, rest)]
+        return emit_branch(inner, test, arms, next(filter(None, chosen.guards.values()), None))
+
+    graph = scope.finish(dispatch(scope, list(distinct.values())))
+    for part in reversed(list(graphs_in(graph))):
+        remove_dead_nodes(part)
+    dims = {str(symbol): valid.names[axis] for symbol, axis in region.tree.trace.symbols.items() if axis in valid.names}
+    dims |= {str(fakes[index].shape[dim]): name for (index, dim), name in valid.names.items()}
+    return Method(graph, signature, dims)

@@ -1,0 +1,165 @@
+"""Answers the questions that Python code asks about tensor values while it is traced.
+
+A question about weights alone is answered for real. Any other `if` or `while` gets a dictated answer and leaves a
+marker in the graph; the model is traced again for the other answer.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.overrides import TorchFunctionMode
+
+from exportkit import _torch, source
+from exportkit.errors import CaptureError
+from exportkit.graph.edit import ancestors, is_random
+from exportkit.patching import patched
+
+MAX_DECISIONS = 200
+_READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__, torch.Tensor.__float__, torch.Tensor.__index__)
+_TRUTH = (torch.Tensor.__bool__, torch.Tensor.is_nonzero, torch.is_nonzero)
+
+_library = torch.library.Library("exportkit", "FRAGMENT")
+_library.define("decision(Tensor predicate, Tensor[] variables) -> Tensor")
+_library.impl("decision", lambda predicate, variables: predicate.clone(), "CompositeExplicitAutograd")
+MARKER = torch.ops.exportkit.decision.default
+
+
+class TooManyPaths(CaptureError):
+    """No other choice of free dims would help."""
+
+    def __init__(self, message: str, where: object = None, fix: str | None = None) -> None:
+        rewrite = "write the choice as torch.where or torch.cond, and a loop as torch.while_loop."
+        super().__init__(message, where, fix or rewrite)
+
+
+@dataclass
+class Decision:
+    answer: bool
+    line: source.Line | None
+    site: tuple[Any, ...]  # the position in every calling frame
+    variables: list[Any]  # the frames' variables, with tensors reduced to their shapes
+    assumed: list[Any]  # conditions on data-dependent sizes that arose since the previous decision
+
+
+def _user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame and "exportkit_trace_boundary" not in frame.f_code.co_varnames:
+        if source.is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
+    if _torch.is_fake(value) and _torch.node_of(value):
+        tensors.append(value)
+        return value.dtype, [str(size) for size in value.shape]
+    if isinstance(value, (list, tuple, dict)) and depth < 4:
+        return [_summary(item, tensors, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+    return str(value) if isinstance(value, (int, float, str, *_torch.SYMBOLIC)) else type(value)
+
+
+class Decider(TorchFunctionMode):
+    def __init__(
+        self, answers: Sequence[bool], assumptions: _torch.Assumptions, weights: Callable[[], dict[Node, torch.Tensor]]
+    ) -> None:
+        super().__init__()
+        self._answers, self._assumptions, self._weights = answers, assumptions, weights
+        self._known: dict[Any, bool] = {}
+        self.decisions: list[Decision] = []
+        self.read: list[torch.Tensor] = []  # weights whose values are now part of the graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS or func in _TRUTH:
+            if (real := self._real(args[0])) is not None:
+                with _torch.untraced():
+                    return func(real)
+            if func in _TRUTH and args[0].numel() == 1:
+                key = _torch.node_of(args[0]), _torch.version_of(args[0])
+                if key not in self._known:
+                    self._known[key] = self._decide(args[0].reshape(()).to(torch.bool))
+                return self._known[key]
+        if func in (torch.squeeze, torch.Tensor.squeeze):
+            return _squeeze(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def _decide(self, predicate: torch.Tensor) -> bool:
+        frames, made = list(_user_frames()), self.decisions
+        site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+        if len(made) >= MAX_DECISIONS:
+            raise TooManyPaths(f"One call makes over {MAX_DECISIONS} choices on tensor values.", source.current_line())
+        if len(made) < len(self._answers):
+            answer = self._answers[len(made)]
+        else:  # the opposite of the last answer here, so that a loop ends
+            answer = not next((earlier.answer for earlier in reversed(made) if earlier.site == site), True)
+        tensors: list[torch.Tensor] = []
+        variables = [(name, _summary(value, tensors)) for f in frames for name, value in sorted(f.f_locals.items())]
+        MARKER(predicate, tensors)
+        made.append(Decision(answer, source.current_line(), site, variables, self._assumptions.new_on_values()))
+        return answer
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor's value, if it follows from weights and constants alone."""
+        node = _torch.node_of(tensor) if _torch.is_fake(tensor) else None
+        if node is None:
+            self.read += [] if _torch.is_fake(tensor) else [tensor]
+            return None if _torch.is_fake(tensor) else tensor
+        needed, weights = ancestors([node]), self._weights()
+        if any(is_random(other) or (other.op == "placeholder" and other not in weights) for other in needed):
+            return None
+        storages = {_torch.storage_of(other.meta.get("val")) for other in needed}
+        writes = (other for other in node.graph.nodes if _torch.written_arguments(other.target) and other not in needed)
+        if any(_torch.storage_of(other.meta.get("val")) in storages for other in writes):
+            return None
+        values: dict[Node, Any] = {}
+        leaves = {other: weights.get(other) for other in needed if other.op == "placeholder"}
+        leaves |= {other: _torch.traced_constant(other) for other in needed if other.op == "get_attr"}
+        self.read += leaves.values()  # type: ignore[arg-type]
+        with _torch.untraced():
+            for other in sorted(needed):
+                if other in leaves:
+                    values[other] = leaves[other].clone()  # type: ignore[union-attr]
+                else:
+                    args, kwargs = map_arg((other.args, other.kwargs), values.__getitem__)
+                    values[other] = other.target(*args, **kwargs)  # type: ignore[operator]
+        return values[node]
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        original = torch.SymBool.__bool__
+
+        def truth(condition: Any) -> bool:
+            if not (_torch.is_data_dependent(condition) and _asked_by_model() and _torch.is_tracing_here()):
+                return original(condition)
+            if (answer := _torch.settled(condition)) is None:
+                answer = self._decide(torch.scalar_tensor(condition, dtype=torch.bool))
+                _torch.assume(condition if answer else torch.sym_not(condition))
+            return answer
+
+        with patched(torch.SymBool, "__bool__", truth), self:
+            yield
+
+
+def _asked_by_model() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_globals["__name__"] == "torch" and frame.f_code.co_name == "__bool__" and frame.f_back:
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    return not module.startswith("torch.") and module != "torch" or module.startswith(("torch.nn", "torch.functional"))
+
+
+def _squeeze(input: torch.Tensor, dim: Any = None, axis: Any = None) -> torch.Tensor:
+    """The result's rank depends on which sizes are 1, so that is asked as the model's own `if` would ask it."""
+    dim = axis if dim is None else dim
+    dims = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for index in sorted({range(input.ndim)[d] for d in dims} if input.ndim else (), reverse=True):
+        if input.shape[index] == 1:
+            input = input.squeeze(index) if isinstance(input.shape[index], int) else input.select(index, 0)
+    return input

@@ -1,0 +1,126 @@
+"""Keeps sizes and values symbolic where Python would turn them into plain numbers.
+
+`len()`, `int()`, `float()` and `math.sqrt()` must return real numbers, so no override on a tensor can help. They are
+shadowed in the globals of the code that calls them: `len` always, the others once a trace has shown the need.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from exportkit import _torch, source
+from exportkit.patching import Namespace, bound, patched, substituted
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+class _Shadow(type):
+    """Acts as `int` or `float` in calls, comparisons and isinstance."""
+
+    plain: type
+    symbolic: type
+    convert: Callable[[Any], Any]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        value = args[0] if len(args) == 1 else None
+        if isinstance(value, torch.Tensor):
+            value = value.item()
+            args = (value,)
+        if isinstance(value, torch.SymBool):
+            value = torch.sym_ite(value, 1, 0)
+        return cls.convert(value) if isinstance(value, _torch.SYMBOLIC) else cls.plain(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, (cls.plain, cls.symbolic))
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.plain
+
+    def __hash__(cls) -> int:
+        return hash(cls.plain)
+
+
+_SHADOWS = {
+    "len": _len,
+    "int": _Shadow("int", (int,), {"plain": int, "symbolic": torch.SymInt, "convert": staticmethod(torch.sym_int)}),
+    "float": _Shadow(
+        "float", (float,), {"plain": float, "symbolic": torch.SymFloat, "convert": staticmethod(torch.sym_float)}
+    ),
+}
+_CONVERSIONS = [(cls, name) for cls in (torch.SymInt, torch.SymFloat) for name in ("__int__", "__index__", "__float__")]
+
+
+def _sqrt(value: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
+    return _torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, _torch.SYMBOLIC) else plain(value)
+
+
+class SymbolicNumbers:
+    def __init__(self, namespaces: list[Namespace]) -> None:
+        self._models = namespaces
+        self._seen: dict[int, Namespace] = {}
+        self._shadowed: dict[int, Namespace] = {}
+
+    def escalate(self) -> bool:
+        fresh = self._seen.keys() - self._shadowed.keys()
+        self._shadowed |= self._seen
+        return bool(fresh)
+
+    def _watched(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def convert(value: Any) -> Any:
+            caller = sys._getframe(1)
+            if source.is_users(caller.f_code.co_filename):
+                self._seen[id(caller.f_globals)] = caller.f_globals
+            return original(value)
+
+        return convert
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        shadowed = list(self._shadowed.values())
+        plain_hash = torch.SymInt.__hash__
+
+        def hashed(size: torch.SymInt) -> int:
+            # A cache keyed by shape then misses, so the trace holds the code that fills it.
+            asked_by = sys._getframe(1)
+            mine = source.is_users(asked_by.f_code.co_filename) and "einops" not in asked_by.f_code.co_filename
+            return hash((id(size.node.shape_env), str(size))) if mine else plain_hash(size)
+
+        with ExitStack() as stack:
+            stack.enter_context(patched(torch.SymInt, "__hash__", hashed))
+            for cls, name in _CONVERSIONS:
+                if hasattr(cls, name):
+                    stack.enter_context(patched(cls, name, self._watched(getattr(cls, name))))
+            stack.enter_context(_Watcher(self._seen))
+            if shadowed:
+                stack.enter_context(substituted([(math, "sqrt", _sqrt)], shadowed))
+            for namespace in [*self._models, *shadowed]:
+                for name in _SHADOWS if id(namespace) in self._shadowed else ["len"]:
+                    if namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]:
+                        stack.enter_context(bound(namespace, name, _SHADOWS[name]))
+            yield
+
+
+class _Watcher(torch.overrides.TorchFunctionMode):
+    """Notes the code that converts tensors to numbers."""
+
+    def __init__(self, seen: dict[int, Namespace]) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.__len__, torch.Tensor.__int__, torch.Tensor.__float__):
+            frame: Any = sys._getframe()
+            while frame and not source.is_users(frame.f_code.co_filename):
+                frame = frame.f_back
+            if frame:
+                self._seen[id(frame.f_globals)] = frame.f_globals
+        return func(*args, **kwargs or {})

@@ -1,0 +1,48 @@
+"""The capture stage from start to end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from exportkit.calls import Entry
+from exportkit.console import progress
+from exportkit.graph.program import Program
+from exportkit.stages.capture import state
+from exportkit.stages.capture.assemble import ValidSizes, assemble, valid_sizes
+from exportkit.stages.capture.dims import FreeDims
+from exportkit.stages.capture.regions import Coverage
+from exportkit.stages.capture.trace import Tracer
+from exportkit.stages.capture.weights import Weights
+from exportkit.stages.prepare.view import View
+
+
+@dataclass
+class Capture:
+    program: Program
+    valid: dict[str, ValidSizes]
+    notes: list[str]
+    autocast: set[torch.dtype]
+    remembers: bool  # whether a call leaves anything behind on the model
+
+
+def capture_program(view: View, entries: Sequence[Entry], free: dict[str, FreeDims]) -> Capture:
+    weights, coverages = Weights(view), []
+    for entry in entries:
+        progress(f"capturing {entry.name}")
+        coverages.append(Coverage(Tracer(view, entry, weights), free[entry.name]).explore())
+        state.refuse_hidden_state(coverages[-1])
+    traces = [trace for coverage in coverages for region in coverage.regions for trace in region.tree.leaves()]
+    carried = {name: weights.tensors[name].detach().clone() for name in state.carried_state(traces, weights.tensors)}
+    valid = {coverage.entry.name: valid_sizes(coverage) for coverage in coverages}
+    methods = {c.entry.name: assemble(c, valid[c.entry.name], carried) for c in coverages}
+
+    notes = [note for coverage in coverages for note in (*coverage.notes, *coverage.tracer.repairs.notes)]
+    notes += [f"`{name}` is state: an extra input and output of the file" for name in carried]
+    if (ways := len(traces)) > len(entries):
+        notes.append(f"{ways} ways through the model's Python code were captured")
+    autocast = {dtype for coverage in coverages for dtype in coverage.tracer.unpacker.autocast}
+    remembers = any(trace.touched or trace.updates for trace in traces)
+    return Capture(Program(methods, weights.tensors, carried), valid, list(dict.fromkeys(notes)), autocast, remembers)

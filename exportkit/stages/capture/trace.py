@@ -1,0 +1,184 @@
+"""One run of torch.export: one set of sizes, one sequence of answers."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph, Node
+
+from exportkit import _torch, conditions, console, source, structure
+from exportkit.artifact.manifest import Spec
+from exportkit.calls import Entry
+from exportkit.conditions import Axis, Expr
+from exportkit.errors import CaptureError, ExportError, brief
+from exportkit.graph.functional import without_mutation
+from exportkit.graph.program import outputs_of
+from exportkit.stages.capture.decisions import Decider, Decision
+from exportkit.stages.capture.repairs import Repairs
+from exportkit.stages.capture.unpack import Unpacker, assert_assumed
+from exportkit.stages.capture.weights import Weights
+from exportkit.stages.prepare.snapshot import Snapshot
+from exportkit.stages.prepare.view import View
+
+_NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+@dataclass
+class Trace:
+    decisions: list[Decision] = field(default_factory=list)
+    guards: dict[Expr, source.Line | None] = field(default_factory=dict)
+    raised: CaptureError | None = None  # by the model's own `raise`; the fields below are then empty
+    graph: Graph = field(default_factory=Graph)
+    result: Spec = field(default_factory=lambda: Spec("constant"))
+    paths: list[str] = field(default_factory=list)
+    outputs: list[Node] = field(default_factory=list)
+    updates: dict[str, Node] = field(default_factory=dict)  # the new values of tensors that the model holds
+    touched: set[str] = field(default_factory=set)  # all other attributes that the call changed
+    read: set[str] = field(default_factory=set)  # weights whose values Python code looked at
+    symbols: dict[Any, Axis] = field(default_factory=dict)
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op != "output"]
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+
+class _Flat(nn.Module):
+    """One method of the view as a function of flat tensors. What the call does to the model is noted and undone."""
+
+    def __init__(self, tracer: Tracer, answers: Sequence[bool], trace: Trace) -> None:
+        super().__init__()
+        self.model = tracer.view.model
+        # In a closure, since torch.export searches a module's attributes for tensors.
+        self.run = functools.partial(_run, tracer, answers, trace, notes := {})  # type: ignore[var-annotated]
+        self.notes = lambda: notes
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.run(tensors)
+
+
+def _run(tracer: Tracer, answers: Sequence[bool], trace: Trace, notes: dict[str, Any], tensors: Any) -> Any:
+    view = tracer.view
+    exportkit_trace_boundary = before = Snapshot(view.model)
+
+    @functools.cache
+    def weights() -> dict[Any, torch.Tensor]:
+        fakes = ((path, value) for path, _, _, value in exportkit_trace_boundary.members() if _torch.is_fake(value))
+        return {_torch.node_of(value): view.tensors[path] for path, value in fakes if path in view.tensors}
+
+    notes["assumptions"] = assumptions = _torch.Assumptions(tensors)
+    notes["decider"] = decider = Decider(answers, assumptions, weights)
+    trace.decisions = decider.decisions
+    try:
+        with decider.answering(), tracer.repairs.applied():
+            result = view.call(tracer.entry, tensors)
+        leaves, trace.result = structure.flatten(result)
+        changes = [change for change in before.changes() if "_flat_weight" not in change.path]
+    finally:
+        before.restore()
+    if not leaves:
+        raise CaptureError(f"{tracer.entry.attribute}() returns no tensor.", fix="return the tensors that you need.")
+    trace.paths = [path for path, _ in leaves]
+    outputs = [
+        torch.scalar_tensor(v, dtype=_NUMBER_TYPES[type(v)]) if type(v) in _NUMBER_TYPES else v for _, v in leaves
+    ]
+    rebound = {c.path: c.new for c in changes if c.path in view.tensors and isinstance(c.new, torch.Tensor)}
+    notes["rebound"] = list(rebound)
+    trace.touched = {change.path for change in changes} - rebound.keys()
+    return (*outputs, *rebound.values())
+
+
+class Tracer:
+    def __init__(self, view: View, entry: Entry, weights: Weights) -> None:
+        self.view, self.entry, self.weights = view, entry, weights
+        self.repairs = Repairs(view)
+        self.unpacker = Unpacker(weights.name, lambda path: view.name(path))
+
+    def trace(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:
+        """Repairs are switched on as the failures of a trace call for them."""
+        while True:
+            try:
+                trace = self._attempt(tensors, free, answers)
+            except CaptureError as error:
+                if not self.repairs.escalate(error.__cause__):
+                    raise
+            else:
+                if not (any(map(conditions.pinned_axis, trace.guards)) and self.repairs.escalate(None)):
+                    return trace
+
+    def _attempt(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:
+        trace = Trace()
+        dims = [{dim for number, dim in free if number == index} for index in range(len(tensors))]
+        with self.view.active(), torch.compiler.set_stance("default"), console.muted_stderr():
+            flat = _Flat(self, answers, trace)
+            try:
+                exported = _torch.export(flat, tuple(tensor.clone() for tensor in tensors), dims)
+            except ExportError:
+                raise
+            except Exception as error:
+                failure = _explained(error)
+                if not (trace.decisions and _is_models_own_raise(error)):
+                    raise failure from error
+                trace.raised, exported = failure, None
+        notes = flat.notes()
+        assumptions = notes["assumptions"]
+        trace.guards = assumptions.on_inputs()
+        if exported is None:
+            return trace
+        trace.symbols = {symbol: size[1:] for symbol, size in assumptions.symbols.items()}
+        trace.read = {self.weights.name(tensor) for tensor in notes["decider"].read}
+        if trace.decisions:
+            assumptions.forget_answers()
+        graph = self.unpacker.program(exported)
+        assumed = [*(decision.assumed for decision in trace.decisions), assumptions.new_on_values()]
+        assert_assumed(graph, assumed, assumptions.symbols)
+        trace.graph, overwritten = without_mutation(graph)
+        outputs = outputs_of(trace.graph)
+        trace.outputs = outputs[: len(trace.paths)]
+        trace.updates = {str(node.target): value for node, value in overwritten.items() if node.op == "get_attr"}
+        for path, value in zip(notes["rebound"], outputs[len(trace.paths) :], strict=True):
+            trace.updates[self.weights.name(self.view.tensors[path])] = value
+        return trace
+
+
+def _is_models_own_raise(error: BaseException) -> bool:
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None:
+        return False
+    frame = last.tb_frame
+    validates = frame.f_globals.get("__name__", "").startswith(("torch.nn", "torch.distributions"))
+    raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return raises and (validates or source.is_users(frame.f_code.co_filename))
+
+
+def _explained(error: Exception) -> CaptureError:
+    line, text = source.line_of_error(error), str(error)
+    if isinstance(error, _torch.data_dependence_error()):
+        return CaptureError(
+            "Python code needs a number that is known only once the data is: a tensor's value, or a size that follows "
+            "from values.",
+            line,
+            "keep it a tensor: index, mask or use torch.where, or loop with torch.while_loop.",
+        )
+    if "numpy" in text or "data pointer" in text or "data_ptr" in text:
+        return CaptureError(
+            f"The model hands a tensor's values to code outside torch ({brief(error)}).",
+            line,
+            "use torch operators, or wrap the call with torch.library.custom_op.",
+        )
+    return CaptureError(
+        f"torch.export cannot follow the model: {brief(error)}",
+        line,
+        "rewrite that line in plain tensor operators; set EXPORTKIT_LOG=debug.log for torch's full account.",
+    )

@@ -1,0 +1,56 @@
+"""Names the tensors that traces use, so that all paths and methods share one set."""
+
+from __future__ import annotations
+
+import hashlib
+import keyword
+import re
+from typing import Any
+
+import torch
+
+from exportkit.stages.prepare.view import View
+
+_RESERVED = {*dir(torch.nn.Module()), *keyword.kwlist, "graph", "code", "meta", "print_readable", "recompile"}
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+
+
+class Weights:
+    def __init__(self, view: View) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._held: dict[Any, str] = {}
+        for path, tensor in view.tensors.items():
+            if tensor.layout == torch.strided:
+                self._held.setdefault(_identity(tensor), view.name(path))
+        self._names: dict[Any, str] = {}
+        self._folders: set[str] = set()
+
+    def _usable(self, wanted: str) -> str:
+        """A free dotted name that every format can turn into nested attributes."""
+        *folders, leaf = (re.sub(r"\W", "_", part, flags=re.ASCII) or "_" for part in wanted.split("."))
+        name = ""
+        for part in folders:
+            name += part + "_" * (part in _RESERVED)
+            while name in self.tensors:
+                name += "_"
+            self._folders.add(name)
+            name += "."
+        name += leaf + "_" * (leaf in _RESERVED)
+        while name in self.tensors or name in self._folders:
+            name += "_"
+        return name
+
+    def name(self, tensor: torch.Tensor) -> str:
+        """The tensor's name in the model; a constant made in `forward` is known by its content."""
+        wanted = self._held.get(key := _identity(tensor))
+        if wanted is None:
+            content = tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+            key = tensor.shape, tensor.dtype, hashlib.sha256(content.view(torch.uint8).numpy()).digest()
+            wanted = f"constant_{len(self.tensors)}"
+        if key not in self._names:
+            self._names[key] = wanted = self._usable(wanted)
+            self.tensors[wanted] = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        return self._names[key]

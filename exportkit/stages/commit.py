@@ -1,0 +1,122 @@
+"""Puts an artifact in place, whole or not at all.
+
+Files are written to a hidden folder beside the target. Renaming that folder to `.NAME.pending` is the commit: from
+then on, whoever next touches the artifact finishes moving the files, so a kill at any point loses nothing.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from exportkit.artifact.manifest import Manifest, manifest_path, read_manifest
+from exportkit.errors import ArtifactError, InputError
+
+_IN_USE = ".in-use"
+
+
+def _renaming() -> FileLock:
+    """One lock for all of a user's commits: they take milliseconds, and the artifact's folder stays free of it."""
+    user = os.getuid() if hasattr(os, "getuid") else ""
+    return FileLock(Path(tempfile.gettempdir(), f"exportkit-{user}.lock"))
+
+
+def _pending(path: Path) -> Path:
+    return path.with_name(f".{path.name}.pending")
+
+
+def check_target(path: Path) -> None:
+    if path.is_dir() or not path.name:
+        raise InputError(f"{path} is a folder.", fix=f"name the file, as in {path / 'model.onnx'}.")
+    if (file := manifest_path(path)).exists() and not (file.is_file() and b'"backend"' in file.read_bytes()[:200]):
+        if file.is_dir() or file.stat().st_size > 40:
+            raise ArtifactError(
+                f"{file} exists and is not a manifest; it would be lost.", fix="move it, or choose another path."
+            )
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """The place to write `path` until `commit`."""
+    folder = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.staging")
+    in_use = FileLock(folder / _IN_USE)
+    try:
+        check_target(path)
+        with _renaming():
+            _remove_abandoned(path)
+            folder.mkdir(parents=True)
+            in_use.acquire()
+        (folder / "files").mkdir()
+        yield folder / "files" / path.name
+    except OSError as error:
+        raise ArtifactError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        in_use.release()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(path: Path) -> None:
+    for folder in path.parent.glob(f".{glob.escape(path.name)}.????????.staging"):
+        with suppress(Timeout, OSError):
+            with FileLock(folder / _IN_USE, timeout=0):
+                pass
+            shutil.rmtree(folder)
+
+
+def commit(staged: Path, manifest: Manifest, path: Path) -> None:
+    manifest_path(staged).write_bytes(manifest.to_json())
+    with _renaming():
+        _finish(path)
+        staged.parent.rename(_pending(path))
+        _finish(path)
+
+
+def finish_pending(path: Path) -> None:
+    """Complete a commit that was interrupted."""
+    if path.name and _pending(path).exists():
+        try:
+            with _renaming():
+                _finish(path)
+        except OSError as error:
+            raise ArtifactError(f"An export to {path} was interrupted, and cannot be completed: {error}") from error
+
+
+def _finish(path: Path) -> None:
+    if not (pending := _pending(path)).exists():
+        return
+    if manifest_path(pending / path.name).exists():
+        new = read_manifest(pending / path.name)
+        natives = {method.file for method in new.methods.values()}
+        for name in sorted(new.files, key=natives.__contains__):  # side files first, so each native file finds its own
+            if (pending / name).exists():
+                (pending / name).replace(path.with_name(name))
+        for name in _obsolete(path, new):
+            path.with_name(name).unlink(missing_ok=True)
+        manifest_path(pending / path.name).replace(manifest_path(path))
+    shutil.rmtree(pending)
+
+
+def _obsolete(path: Path, new: Manifest) -> set[str]:
+    """The earlier artifact's files that neither the new one nor a copy beside it needs."""
+    try:
+        old = read_manifest(path)
+    except ArtifactError:
+        return set()
+    names = {name for name in old.files.keys() - new.files.keys() if _is_unchanged(path.with_name(name), old)}
+    for other in path.parent.glob("*.*.json") if names else ():
+        if other != manifest_path(path):
+            with suppress(ArtifactError):
+                names -= read_manifest(other.with_suffix("")).files.keys()
+    return names
+
+
+def _is_unchanged(file: Path, manifest: Manifest) -> bool:
+    return file.is_file() and file.stat().st_size == manifest.files[file.name].size

@@ -1,0 +1,41 @@
+"""Removes what ties the graph to the memory layout and ownership of the traced call."""
+
+from torch.fx import Node
+
+from exportkit import _torch
+from exportkit.graph.edit import arguments, aten, emit, replace, set_argument
+from exportkit.graph.program import Program, outputs_of
+
+# view() fails on layouts that the trace never saw: a transposed input, or another device's convolution.
+_ANY_LAYOUT = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+_UPDATES_STATISTICS = {aten.batch_norm.default: "training", aten.instance_norm.default: "use_input_stats"}
+
+
+def _is_borrowed(node: Node) -> bool:
+    while node.op == "call_function" and getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node.op != "call_function"
+
+
+def free_layouts(program: Program) -> list[str]:
+    for node in program.nodes():
+        if node.target in _ANY_LAYOUT:
+            node.target = _ANY_LAYOUT[node.target]
+        elif _torch.packet(node.target) is aten.lift_fresh_copy:
+            replace(node, node.all_input_nodes[0])
+        elif node.target in _UPDATES_STATISTICS and arguments(node)[_UPDATES_STATISTICS[node.target]]:
+            for name in ("running_mean", "running_var"):  # only written in this mode, never read
+                set_argument(node, name, None)
+    for method in program.methods.values():
+        # A caller who edits a result must not be editing a weight or an input.
+        end = method.graph.output_node()
+        with method.graph.inserting_before(end):
+            owned = [
+                emit(method.graph, n, aten.clone.default, n) if _is_borrowed(n) else n for n in outputs_of(method.graph)
+            ]
+        end.args = (owned,)
+    return []

@@ -1,0 +1,104 @@
+"""Runs code that names GPUs on the host, so that one reference serves every machine."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from exportkit.source import current_line
+
+HOST = torch.device("cpu")
+_LEGACY = {
+    **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "BFloat16": torch.bfloat16},
+    **{"Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8},
+    **{"Byte": torch.uint8, "Bool": torch.bool},
+}
+_LEGACY_CUDA = {id(getattr(torch.cuda, f"{name}Tensor")): name for name in _LEGACY}
+
+
+def _names_a_gpu(value: Any) -> bool:
+    if isinstance(value, torch.device):
+        return value.type not in ("cpu", "meta")
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"(cuda|mps|xpu)(:-?\d+)?", value))
+    return type(value) is int
+
+
+class _LegacyType(type):
+    """Stands in for `torch.cuda.FloatTensor` and its kin."""
+
+    dtype: torch.dtype
+    note: Callable[[str], None]
+
+    def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
+        cls.note(cls.__name__)
+        if len(args) == 1 and isinstance(args[0], torch.Tensor):
+            return args[0].to(cls.dtype)
+        if len(args) == 1 and not isinstance(args[0], (int, torch.SymInt, torch.Size)):
+            return torch.tensor(args[0], dtype=cls.dtype)
+        return torch.zeros(*args or [0], dtype=cls.dtype)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.dtype == cls.dtype
+
+
+class OnHost(TorchFunctionMode):
+    """Redirects `.cuda()`, `.to("cuda:0")`, `device=` and the legacy CUDA types, and notes where they are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.redirected: dict[str, None] = {}
+        self._types = {
+            name: _LegacyType(f"torch.cuda.{name}Tensor", (), {"dtype": dtype, "note": staticmethod(self._note)})
+            for name, dtype in _LEGACY.items()
+        }
+
+    def _note(self, what: object) -> None:
+        line = current_line()
+        self.redirected[f"hard-coded {what}" + (f" at {line.short}" if line else "")] = None
+
+    def stand_in(self, value: Any) -> Any:
+        """What replaces a legacy type that a module keeps as an attribute."""
+        return self._types[_LEGACY_CUDA[id(value)]] if id(value) in _LEGACY_CUDA else value
+
+    def substitutes(self) -> list[tuple[Any, str, Any]]:
+        return [
+            *((torch.cuda, f"{name}Tensor", cls) for name, cls in self._types.items()),
+            (torch.cuda, "synchronize", lambda device=None: None),
+            (torch.cuda, "current_device", lambda: 0),
+            (torch.cuda, "set_device", lambda device: None),
+            (torch.cuda.device, "__init__", lambda self, device: None),
+            (torch.cuda.device, "__enter__", contextlib.nullcontext().__enter__),
+            (torch.cuda.device, "__exit__", lambda *_: False),
+            (torch.nn.parallel, "data_parallel", _call_plainly),
+        ]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
+            self._note(f".{func.__name__}()")
+            return args[0]
+        if func is torch.Tensor.type and len(args) > 1:
+            wanted = self.stand_in(args[1])
+            name = wanted.__name__ if isinstance(wanted, _LegacyType) else wanted
+            if isinstance(name, str) and (match := re.fullmatch(r"torch\.cuda\.(\w+)Tensor", name)):
+                self._note(name)
+                return args[0].to(_LEGACY[match[1]])
+        if func is torch.Tensor.to and len(args) > 1 and _names_a_gpu(args[1]):
+            self._note(f"device {args[1]}")
+            args = (args[0], HOST, *args[2:])
+        if _names_a_gpu(kwargs.get("device")):
+            self._note(f"device {kwargs['device']}")
+            kwargs = kwargs | {"device": HOST}
+        return func(*args, **kwargs)
+
+
+def _call_plainly(
+    module: Any, inputs: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0, module_kwargs: Any = None
+) -> Any:
+    return module(*(inputs if isinstance(inputs, tuple) else [inputs]), **(module_kwargs or {}))

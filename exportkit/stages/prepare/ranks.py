@@ -1,0 +1,74 @@
+"""Keeps the ranks of a sharded export in step, so that a failure on one raises on all."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from exportkit import _torch, errors
+from exportkit.errors import ExportError, PrepareError
+
+ARRIVAL_SECONDS = 300.0
+WORK_SECONDS = 6 * 3600.0
+_meetings = itertools.count()
+
+
+class Ranks:
+    """Talks through the group's store: unlike a collective, that can be waited on with a deadline of our own."""
+
+    def __init__(self, sharded: bool) -> None:
+        together = sharded and dist.is_available() and dist.is_initialized()
+        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
+        self._patience = ARRIVAL_SECONDS
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """No rank leaves the block before all have finished it; if one fails, all raise."""
+        try:
+            yield
+        except BaseException as error:
+            self._meet([type(error).__name__, str(error) if isinstance(error, ExportError) else errors.brief(error)])
+            raise
+        for rank, failure in enumerate(self._meet(None)):
+            if failure:
+                raise getattr(errors, failure[0], ExportError)(f"Rank {rank} failed: {failure[1]}")
+
+    def from_leader(self, value: Any) -> Any:
+        shared = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(shared, src=0)
+        return shared[0]
+
+    def _meet(self, failure: list[str] | None) -> list[list[str] | None]:
+        if self.count == 1:
+            return []
+        store, meeting = _torch.default_store(), next(_meetings)
+        keys = [f"exportkit/{meeting}/{rank}" for rank in range(self.count)]
+        store.set(keys[self.rank], json.dumps(failure))
+        deadline = time.monotonic() + self._patience
+        while not store.check(keys):
+            if time.monotonic() > deadline:
+                absent = errors.listing(rank for rank, key in enumerate(keys) if not store.check([key]))
+                raise PrepareError(
+                    f"The model is sharded, and rank {absent} did not join the export within {self._patience:.0f} s.",
+                    fix="call export on every rank; only rank 0 writes.",
+                )
+            time.sleep(0.02)
+        self._patience = WORK_SECONDS
+        outcomes = [json.loads(store.get(key)) for key in keys]
+        # Rank 0 hosts the store and may exit next, so it waits until everyone has read.
+        readers = f"exportkit/{meeting}/read"
+        store.add(readers, 1)
+        while self.leads and store.add(readers, 0) < self.count and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return outcomes

@@ -1,0 +1,102 @@
+"""Gathers the weights of FSDP and tensor-parallel models, and takes their machinery out of the view."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from exportkit.stages.prepare import wrappers
+
+Gathered = dict[tuple[nn.Module, str], torch.Tensor]
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def _is_dtensor(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_fsdp1(module: Any) -> bool:
+    return isinstance(module, wrappers.FSDP1.cls)
+
+
+def _is_fsdp2(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(
+        is_fsdp1(module) or _is_fsdp2(module) or any(map(_is_dtensor, module._parameters.values()))
+        for module in nn.Module.modules(model)
+    )
+
+
+def gather(model: nn.Module) -> Gathered:
+    """Whole host copies of the sharded tensors. A collective: every rank must call it."""
+    modules = list(nn.Module.modules(model))
+    whole: dict[int, torch.Tensor] = {}
+    gathered = {}
+    with ExitStack() as stack, torch.no_grad():
+        if flat := any(map(is_fsdp1, modules)):
+            stack.enter_context(wrappers.FSDP1.cls.summon_full_params(model, writeback=False))
+        for module in modules:
+            if _is_fsdp2(module):
+                module.reshard()  # type: ignore[operator]  # after a forward pass, ranks hold whole or cast copies
+        for module in modules:
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and name != "_flat_param" and (flat or _is_dtensor(tensor)):
+                    if id(tensor) not in whole:
+                        full = tensor.full_tensor() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+                        full = full.wait() if hasattr(full, "wait") else full
+                        whole[id(tensor)] = full.detach().to("cpu", copy=True)
+                    gathered[module, name] = whole[id(tensor)]
+    return gathered
+
+
+def _is_distributed_hook(hook: Any) -> bool:
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed")
+
+
+def unshard(model: nn.Module, gathered: Gathered) -> Iterator[tuple[nn.Module, str]]:
+    """Edits the modules into plain ones, and yields each that had sharding hooks."""
+    for (module, name), tensor in gathered.items():
+        vars(module).pop(name, None)
+        (module._buffers if name in module._buffers else module._parameters)[name] = tensor  # type: ignore[index]
+    for module in nn.Module.modules(model):
+        module._parameters.pop("_flat_param", None)
+        tables = [getattr(module, name) for name in _HOOK_TABLES]
+        hooks = [(table, key) for table in tables for key, hook in table.items() if _is_distributed_hook(hook)]
+        for table, key in hooks:
+            del table[key]
+        if hooks:
+            yield module, "fully_shard" if _is_fsdp2(module) else "parallel hooks"
+
+
+@contextmanager
+def left_as_found(model: nn.Module) -> Iterator[None]:
+    """For a call through the real wrappers that training must not notice."""
+    modules = list(nn.Module.modules(model))
+    replicated = [(m, m.require_forward_param_sync) for m in modules if isinstance(m, wrappers.DDP.cls)]
+    for module, _ in replicated:
+        module.require_forward_param_sync = False  # type: ignore[assignment]  # rank 0 may be exporting alone
+    try:
+        yield
+    finally:
+        for module, before in replicated:
+            module.require_forward_param_sync = before
+        for module in filter(_is_fsdp2, modules):
+            module.reshard()  # type: ignore[operator]
+
+
+def compute_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """The lower precisions that FSDP's mixed-precision policies compute in."""
+    policies: list[Any] = [module.mixed_precision for module in nn.Module.modules(model) if is_fsdp1(module)]
+    policies += [module._get_fsdp_state()._mp_policy for module in nn.Module.modules(model) if _is_fsdp2(module)]  # type: ignore[operator]
+    return {policy.param_dtype for policy in policies} - {None}

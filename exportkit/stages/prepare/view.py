@@ -1,0 +1,207 @@
+"""The view itself. It is the user's own module objects, edited while in use and restored afterwards."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from exportkit import _torch, patching, structure
+from exportkit.calls import Entry
+from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
+from exportkit.source import line_of_error
+from exportkit.stages.prepare import collectives, shards, wrappers
+from exportkit.stages.prepare.devices import HOST, OnHost
+from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard, seeded
+
+# Tracing and the view both patch process-wide state, so one export runs at a time.
+LOCK = threading.RLock()
+Runner = Callable[[Entry, Sequence[torch.Tensor]], Any]
+
+
+def _tensors_in(snapshot: Snapshot) -> list[tuple[str, Any, Any, torch.Tensor]]:
+    return [member for member in snapshot.members() if isinstance(member[3], torch.Tensor)]
+
+
+def _set_eval(model: nn.Module) -> None:
+    if not isinstance(model, torch.fx.GraphModule):  # an exported program has no modes, and refuses eval()
+        model.eval()
+
+
+@contextmanager
+def _inference() -> Iterator[None]:
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded rows, which the layer's own code does not
+    try:
+        with (
+            LOCK,
+            seeded(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+class View:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.paths = wrappers.clean_paths(model)
+        self.namespaces = patching.namespaces_of({type(module) for module in nn.Module.modules(model)})
+        self.erased: dict[str, None] = {}
+        self.strays: list[str] = []
+        self.on_host = OnHost()
+        self.home = HOST  # where most of the user's weights are
+        self.was_training = any(module.training for module in nn.Module.modules(model))
+        self._wrappers = [(m, kind) for m in nn.Module.modules(model) if (kind := wrappers.kind_of(m))]
+        self._gathered = shards.gather(model) if shards.is_sharded(model) else {}
+        # A train() override may write to weights, as merging LoRA does. Those weights are copied in a second try.
+        if written := self._build(set()):
+            self._build(written)
+
+    def name(self, path: str) -> str:
+        return wrappers.clean_name(path, self.paths)
+
+    @property
+    def differs_from_original(self) -> bool:
+        return bool(self.erased or self.strays) or self.home != HOST
+
+    def _build(self, to_copy: set[str]) -> set[str]:
+        with _inference(), self._borrowed():
+            self._erase_wrappers()
+            self._adopt_tensors(to_copy)
+            members = _tensors_in(Snapshot(self.model))
+            shared = [(path, tensor) for path, _, _, tensor in members if path not in to_copy]
+            with WriteGuard([tensor for _, tensor in shared]) as guard:
+                _set_eval(self.model)
+            self._edited = Snapshot(self.model)
+        self.tensors = {path: tensor for path, _, _, tensor in _tensors_in(self._edited)}
+        return {path for path, tensor in shared if _torch.storage_of(tensor) in guard.written}
+
+    def _erase_wrappers(self) -> None:
+        places = {module: self.paths[path] or "the root" for path, module in nn.Module.named_modules(self.model)}
+        for module, kind in self._wrappers:
+            self.erased[f"{kind.name} at {places[module]}"] = None
+            if kind is wrappers.COMPILED:
+                vars(module).pop("forward", None)
+        for module, what in shards.unshard(self.model, self._gathered):
+            self.erased[f"{what} at {places[module]}"] = None
+        for module in places:
+            if vars(module).pop("_compiled_call_impl", None):
+                self.erased[f"compile() at {places[module]}"] = None
+            if isinstance(module, nn.SyncBatchNorm):
+                self.erased[f"SyncBatchNorm at {places[module]}"] = None
+
+    def _adopt_tensors(self, to_copy: set[str]) -> None:
+        """Swap each tensor for a gradient-free alias on the host."""
+        snapshot = Snapshot(self.model, skip=shards.is_fsdp1)
+        members = _tensors_in(snapshot)
+        if empty := [self.name(path) for path, _, _, t in members if nn.parameter.is_lazy(t) or t.is_meta]:
+            raise PrepareError(
+                f"These tensors have no values yet: {listing(empty)}.",
+                fix="load the weights, or call a lazy module once, before exporting.",
+            )
+        amounts: Counter[torch.device] = Counter()
+        for *_, tensor in members:
+            amounts[tensor.device] += tensor.numel()
+        self.home = max(amounts, key=amounts.__getitem__, default=HOST)
+        self.strays = [
+            f"{self.name(path)} was on {tensor.device}, the rest on {self.home}"
+            for path, _, _, tensor in members
+            if tensor.device != self.home
+        ]
+        aliases: dict[int, torch.Tensor] = {}
+        for path, holder, key, tensor in members:
+            if id(tensor) not in aliases:
+                alias = tensor.detach().to(HOST, copy=path in to_copy or tensor.is_inference())
+                aliases[id(tensor)] = nn.Parameter(alias, False) if isinstance(tensor, nn.Parameter) else alias
+            holder[key] = aliases[id(tensor)]
+        for _, holder, key, value in snapshot.members():
+            if (stand_in := self.on_host.stand_in(value)) is not value:
+                holder[key] = stand_in
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        original = Snapshot(self.model)
+        with ExitStack() as stack:
+            stack.callback(original.restore)
+            for module, kind in self._wrappers:
+                stack.callback(object.__setattr__, module, "__class__", type(module))
+                object.__setattr__(module, "__class__", wrappers.bypassed(type(module), kind))
+            yield
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, `self.model` is the view."""
+        with _inference(), self._borrowed():
+            self._edited.restore()
+            yield
+
+    @contextmanager
+    def redirecting(self) -> Iterator[None]:
+        """For the model's own code only: devices and collectives become local."""
+        swaps = self.on_host.substitutes() + collectives.substitutes(self.erased.setdefault)
+        with patching.substituted(swaps, self.namespaces), self.on_host:
+            yield
+
+    def call(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
+        with self.redirecting():
+            return entry.call(wrappers.find_method(self.model, entry.attribute), tensors)
+
+    @contextmanager
+    def session(self) -> Iterator[Runner]:
+        """Eager calls in a row, from the model's initial state. Their effects on the model end with the block."""
+        with self.active(), WriteGuard(list(self.tensors.values())):
+            yield lambda entry, tensors: _detached(self.call(entry, [tensor.clone() for tensor in tensors]))
+
+    def run(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
+        with self.session() as call:
+            return call(entry, tensors)
+
+    def check_runs(self, entry: Entry, example: Sequence[torch.Tensor]) -> Any:
+        """`run` for one of the user's examples, where a failure is the user's to fix."""
+        try:
+            return self.run(entry, example)
+        except ExportError:
+            raise
+        except Exception as error:
+            message = f"The model itself fails on the example: {brief(error)}"
+            raise InputError(message, line_of_error(error), "check the example's shapes and dtypes.") from error
+
+    def run_original(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
+        """One call through the user's own wrappers, on their own devices, in eval mode."""
+        modules = list(nn.Module.modules(self.model))
+        modes = [(module, vars(module).get("training")) for module in modules]
+        # Sharding machinery sets itself up during its first call, and must keep what it did.
+        before = Snapshot(self.model, skip=shards.is_fsdp1)
+        protected = [] if self._gathered else [tensor for *_, tensor in _tensors_in(before)]
+        protected += [b for module in modules for b in module._buffers.values() if type(b) is torch.Tensor]
+        device = next((p.device for m in modules for p in m._parameters.values() if p is not None), self.home)
+        try:
+            with _inference(), shards.left_as_found(self.model), WriteGuard(protected):
+                _set_eval(self.model)
+                moved = [tensor.to(device, copy=True) for tensor in tensors]
+                return _detached(entry.call(wrappers.find_method(self.model, entry.attribute), moved))
+        finally:
+            before.restore()
+            for module, training in modes:
+                if training is not None:
+                    vars(module)["training"] = training
+
+
+def _detached(result: Any) -> Any:
+    """A result's tensors as private host copies: they may be views of state, which later calls change."""
+
+    def whole(tensor: Any) -> torch.Tensor:
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach().to(HOST, copy=True)
+
+    return structure.refill(result, map(whole, structure.tensors_of(result)))

@@ -1,0 +1,115 @@
+"""`exportkit.verify`: the check repeated on this machine's devices."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from exportkit import console, structure
+from exportkit.artifact.loaded import PathLike, as_path
+from exportkit.artifact.manifest import Manifest, Signature, check_files, manifest_path, read_manifest
+from exportkit.artifact.replica import Replica
+from exportkit.artifact.report import Check, Report, Status
+from exportkit.backend import find_backend
+from exportkit.calls import Call
+from exportkit.errors import ArtifactError, VerifyError, brief
+from exportkit.graph.program import Method
+from exportkit.stages import commit
+from exportkit.stages.prepare.ranks import Ranks
+from exportkit.stages.prepare.snapshot import seeded
+from exportkit.stages.prepare.stage import Request, prepare
+from exportkit.stages.verify import stored
+from exportkit.stages.verify.noise import Judge
+from exportkit.stages.verify.options import Verify
+from exportkit.stages.verify.probes import OtherStructure, Probe
+from exportkit.stages.verify.reference import full_float32
+from exportkit.stages.verify.stage import devices_to_check, is_out_of_memory
+
+
+def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
+    """For a file that has no stored probes."""
+    random = torch.Generator().manual_seed(0)
+    inputs = []
+    for port in signature.inputs[: signature.arguments.count()]:
+        dims = enumerate(port.shape or ())
+        shape = [dim if isinstance(dim, int) else 32 if index else 2 for index, dim in dims]
+        values, dtype = torch.rand(shape, generator=random), vars(torch)[port.dtype]
+        inputs.append((values if dtype.is_floating_point or dtype.is_complex else values + 1).to(dtype))
+    return inputs
+
+
+def _model_judges(model: Any, manifest: Manifest, calls: Sequence[tuple[str, list[torch.Tensor]]]) -> list[Judge]:
+    judges = []
+    for name, inputs in calls:
+        signature = manifest.methods[name].signature
+        named = structure.builder(signature.arguments)(iter(inputs))
+        leading = [named.pop(key) for key in signature.positional[: _leading(signature.positional, named)]]
+        example = [Call(*leading, **named)]
+        request = Request(model, examples=example) if name == "forward" else Request(model, methods={name: example})
+        prepared = prepare(request, Ranks(False))
+        prepared.view.check_runs(entry := prepared.entries[0], inputs)
+        probe = Probe(name, entry, Method(torch.fx.Graph(), signature), prepared.view, [inputs])
+        try:
+            judges.append(Judge(probe.ask_model(), probe.ask_model, probe.output_names))
+        except OtherStructure as error:
+            raise VerifyError(f"The file was not exported from this model: {error}.") from None
+    return judges
+
+
+def _leading(positional: list[str], named: dict[str, Any]) -> int:
+    return next((index for index, name in enumerate(positional) if name not in named), len(positional))
+
+
+def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) -> Report:
+    """Check an artifact on every device here, against its stored probes or against `model`.
+
+    Raises ArtifactError for a missing, truncated or altered file, and VerifyError for a wrong answer.
+    """
+    file, options = as_path(path), options or Verify()
+    commit.finish_pending(file)
+    if not (file.name and manifest_path(file).exists()):
+        raise ArtifactError(f"{file} has no manifest ({file.name}.json), so there is nothing to check it against.")
+    manifest = read_manifest(file)
+    check_files(file.parent, manifest)
+    backend, report = find_backend(manifest.backend), dataclasses.replace(manifest.report, checks=[], layers=[])
+    probes = stored.read(file.with_name(manifest.probes)) if manifest.probes else []
+    calls = [(probe.method, probe.inputs) for probe in probes]
+    if model is not None:
+        calls += [
+            (name, _made_up_inputs(m.signature)) for name, m in manifest.methods.items() if name not in dict(calls)
+        ]
+
+    with console.quiet(), seeded(), full_float32():
+        judges = _model_judges(model, manifest, calls) if model is not None else []
+
+        def check(replica: Replica, number: int) -> tuple[Status, str, float | None]:
+            replica.reset()
+            got = [output.cpu() for output in replica.run(*calls[number])]
+            if judges:
+                status, comparison = judges[number](got, None, options.tolerance)
+                return status, comparison.detail, comparison.error
+            names = [port.name for port in manifest.methods[calls[number][0]].signature.outputs]
+            comparison = probes[number].compare(got, names, options.tolerance)
+            return "passed" if comparison.agrees else "failed", comparison.detail, comparison.error
+
+        for device in devices_to_check(options):
+            name = "loading"
+            try:
+                replica = Replica(backend, file.parent, manifest, device)
+                for number, (method, _) in enumerate(calls):
+                    name = f"{method}: probe {number + 1}"
+                    report.checks.append(Check(name, str(device), *check(replica, number)))
+                for method in manifest.methods.keys() - dict(calls).keys():
+                    report.checks.append(Check(method, str(device), "not run", "no probes are stored; pass the model"))
+            except Exception as error:
+                report.checks.append(
+                    Check(name, str(device), "not run" if is_out_of_memory(error, device) else "failed", brief(error))
+                )
+    if failed := next((check for check in report.checks if check.status == "failed"), None):
+        failure = VerifyError(f"{file.name} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+        failure.report = report
+        raise failure
+    return report

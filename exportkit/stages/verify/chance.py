@@ -1,0 +1,62 @@
+"""Outputs that depend on random operators: runtimes draw different numbers, so distributions are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from exportkit.graph.edit import ancestors, is_random
+from exportkit.graph.program import graphs_in, outputs_of
+from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
+
+DRAWS = 32
+_SHUFFLES, _MARGIN, _MAX_ELEMENTS = 1000, 1.5, 2048
+
+
+def _draws(node: Node) -> bool:
+    inner = (other for arg in node.args if isinstance(arg, Graph) for part in graphs_in(arg) for other in part.nodes)
+    return is_random(node) or any(map(is_random, inner))
+
+
+def random_outputs(graph: Graph) -> list[bool]:
+    sources = set(filter(_draws, graph.nodes))
+    return [bool(sources and sources & ancestors([output])) for output in outputs_of(graph)]
+
+
+def compare_draws(
+    got: Sequence[Sequence[torch.Tensor]],
+    want: Sequence[Sequence[torch.Tensor]],
+    random: Sequence[bool],
+    names: Sequence[str],
+) -> Comparison:
+    """A permutation test on each random output's means and variance, over several runs of both sides."""
+    for index in (index for index, drawn in enumerate(random) if drawn):
+        ours, theirs = [run[index] for run in got], [run[index] for run in want]
+        if len({tensor.shape for tensor in theirs}) > 1:  # the size is random too, so the sizes are what is compared
+            ours, theirs = ([torch.tensor(t.shape) for t in side] for side in (ours, theirs))
+        for tensor in ours:
+            if not (outline := compare([tensor], theirs[:1], [names[index]])).comparable:
+                return outline
+        if not _alike(ours, theirs):
+            return Comparison(False, 1.0, f"`{names[index]}` is random, with another distribution than the model's")
+    return Comparison(True, 0.0, f"random outputs agree in distribution over {DRAWS} runs")
+
+
+def _alike(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
+    step = max(1, real(theirs[0]).numel() // _MAX_ELEMENTS) | 1
+    rows = torch.stack([real(tensor).flatten()[::step].double() for tensor in (*ours, *theirs)])
+    finite = rows.isfinite()
+    if finite[len(ours) :].all() and not finite.all():
+        return False
+    if not (rows := rows[:, finite.all(0)]).numel():
+        return True
+    rounding = 30 * relative_tolerance(theirs[0].dtype) * (rows.abs().mean(0) + typical(rows))
+    rows = (rows - rows.mean(0)) / (rows.std(0) + rounding.clamp(max=rows.abs().mean(0)) + 1e-300)
+    random = torch.Generator().manual_seed(0)
+    sides = torch.tensor([1.0] * len(ours) + [-1.0] * len(theirs), dtype=torch.float64)
+    shuffled = torch.stack([sides, *(sides[torch.randperm(len(sides), generator=random)] for _ in range(_SHUFFLES))])
+    means, powers = shuffled @ rows / len(ours), shuffled @ rows.square() / len(ours)
+    statistics = [means.square().mean(1).sqrt(), means.abs().amax(1), means.mean(1).abs(), powers.mean(1).abs()]
+    return all(values[0] <= _MARGIN * values[1:].max() + 0.05 for values in statistics)

@@ -1,0 +1,202 @@
+"""After a mismatch: finds the stage, and the first submodule, operator and source line that diverge."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from exportkit import structure
+from exportkit.artifact.report import LayerError
+from exportkit.backend import Backend
+from exportkit.graph import interpreter, slices
+from exportkit.graph.program import Program, line_of, module_of, operator_name
+from exportkit.source import Line
+from exportkit.stages.lower import write_native
+from exportkit.stages.passes import PASSES, run_pass
+from exportkit.stages.verify import reproducer, simulation
+from exportkit.stages.verify.compare import compare, real, typical
+from exportkit.stages.verify.probes import Probe
+
+Tensors = list[torch.Tensor]
+_MAX_LAYERS = 120
+
+
+@dataclass
+class Fault:
+    """Where a file first departs from the model."""
+
+    stage: str  # "capture", "passes" or "lower"
+    module: str = ""
+    operator: str = ""
+    line: Line | None = None
+    pass_name: str = ""
+    reproducer: Callable[[Path], Path] | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"reproducer": None}
+
+    def __str__(self) -> str:
+        stage = f"the pass {self.pass_name}" if self.pass_name else f"the {self.stage} stage"
+        module = f"submodule `{self.module}`" if self.module else "the model's root"
+        return f"It goes wrong in {stage}" + (f", first at {self.operator} in {module}." if self.operator else ".")
+
+    def save_reproducer(self, folder: str | Path) -> Path:
+        """Write a script and its data to `folder`, and return the script's path."""
+        if self.reproducer is None:
+            raise ValueError("a reproducer can be saved only in the process that ran the export")
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return self.reproducer(Path(folder))
+
+
+def _at(stage: str, node: Node) -> Fault:
+    return Fault(stage, module_of(node), operator_name(node), line_of(node))
+
+
+@dataclass
+class Lowering:
+    """Runs pieces of a program through the backend that wrote the file."""
+
+    backend: Backend
+    options: Any
+    device: torch.device
+
+    def run(self, program: Program, inputs: Tensors) -> Tensors:
+        with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
+            write_native(self.backend, program, path := Path(folder, "piece" + self.backend.suffix), self.options)
+            return self._call(path, inputs)
+
+    def _call(self, path: Path, inputs: Tensors) -> Tensors:
+        outputs = self.backend.load(path, self.device)("forward", [tensor.to(self.device) for tensor in inputs])
+        return [output.cpu() for output in outputs]
+
+    def is_wrong(self, program: Program, inputs: Tensors) -> bool:
+        want = interpreter.run(program.methods["forward"].graph, program.weights, inputs)
+        try:
+            got = self.run(program, inputs)
+        except Exception:
+            return True
+        # Inner values are noisier than results, and that noise must not pass for the fault.
+        slack = [1e-4 * typical(real(tensor)) if tensor.is_floating_point() else 0.0 for tensor in want]
+        return not compare(got, want, slack=slack).agrees
+
+
+class SimulatedLowering(Lowering):
+    def _call(self, path: Path, inputs: Tensors) -> Tensors:
+        (result,) = simulation.run(self.backend.name, path, [("forward", inputs)])
+        if isinstance(result, str):
+            raise RuntimeError(result)
+        return result
+
+
+def _with_state(program: Program, probe: Probe) -> Tensors:
+    return [*probe.calls[0], *(program.state[name] for name in probe.method.signature.state)]
+
+
+def _graph_agrees(program: Program, probe: Probe, precision: torch.dtype | None) -> bool:
+    method, got = program.methods[probe.entry.name], []
+    state = [program.state[name] for name in method.signature.state]
+    try:
+        for call in probe.calls:
+            outputs = interpreter.run(method.graph, program.weights, [*call, *state])
+            got, state = got + outputs[: len(outputs) - len(state)], outputs[len(outputs) - len(state) :]
+    except Exception:
+        return False
+    return not probe.other_structure and probe.judge(probe.steady(got), precision)[0] != "failed"
+
+
+def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, precision: torch.dtype | None) -> Fault:
+    if not _graph_agrees(final, probe, precision):
+        program, culprit = traced.copy(), None
+        steps = iter(PASSES)
+        while _graph_agrees(program, probe, precision):
+            if (culprit := next(steps, None)) is None:
+                program = final
+                break
+            run_pass(culprit, program)
+        stage = "capture" if culprit is None and program is not final else "passes"
+        node = _first_unlike_eager(program, probe)
+        fault = dataclasses.replace(
+            _at(stage, node) if node else Fault(stage), pass_name=culprit.__name__ if culprit else ""
+        )
+        fault.reproducer = lambda folder: reproducer.for_model(folder, probe, lowering.backend.name)
+        return fault
+
+    inputs = _with_state(final, probe)
+    whole = slices.straightened(final.only(probe.entry.name), inputs)
+    steps = slices.cut_points(whole)
+    first = bisect.bisect_left(steps, True, key=lambda node: lowering.is_wrong(slices.up_to(whole, node), inputs))
+    if first == len(steps):
+        return Fault("lower", reproducer=lambda folder: reproducer.for_model(folder, probe, lowering.backend.name))
+    fault = _at("lower", steps[first])
+
+    def reproduce(folder: Path) -> Path:
+        piece, values = slices.alone(whole, steps[first], inputs)
+        if not lowering.is_wrong(piece, values):
+            piece, values = slices.up_to(whole, steps[first]), inputs
+        return reproducer.for_graph(folder, piece, values, lowering.backend.name)
+
+    fault.reproducer = reproduce
+    return fault
+
+
+def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
+    """The last node of the first submodule call whose eager result no node of that call computes."""
+    view, graph = probe.view, program.methods[probe.entry.name].graph
+    by_call: dict[Any, list[tuple[Node, torch.Tensor]]] = {}
+    ran: list[Node] = []
+
+    def observe(node: Node, value: Any) -> None:
+        ran.append(node)
+        for call in node.meta.get("calls", ()) if isinstance(value, torch.Tensor) else ():
+            by_call.setdefault(call, []).append((node, value))
+
+    try:
+        interpreter.run(graph, program.weights, _with_state(program, probe), observe)
+    except Exception:
+        return ran[-1].next if ran else None
+    finished: list[tuple[Any, Tensors]] = []
+    counts: Counter[str] = Counter()
+    with view.session() as call:
+        for path, module in torch.nn.Module.named_modules(view.model):
+
+            def record(_: Any, __: Any, result: Any, path: str = path) -> None:
+                with suppress(Exception):
+                    finished.append(((path, counts[path]), [t.clone() for t in structure.tensors_of(result)]))
+                counts[path] += 1
+
+            torch.nn.Module.register_forward_hook(module, record)
+        call(probe.entry, probe.calls[0])
+    for key, results in finished:
+        computed = by_call.get(key, [])
+        if computed and results and not any(compare([value], results[:1]).agrees for _, value in reversed(computed)):
+            return computed[-1][0]
+    return next((node for node in reversed(ran) if node.op == "call_function"), None)
+
+
+def layer_errors(program: Program, probe: Probe, lowering: Lowering) -> list[LayerError]:
+    """The file's error against the graph after each submodule, from one more file that returns them all."""
+    inputs = _with_state(program, probe)
+    whole = slices.straightened(program.only(probe.entry.name), inputs)
+    steps = [node for node in slices.cut_points(whole) if node.meta["val"].is_floating_point()]
+    ends: Sequence[Node] = [
+        a
+        for a, b in zip(steps, [*steps[1:], None], strict=False)
+        if not (b and module_of(a) and module_of(a) == module_of(b))
+    ]
+    ends = ends[:: -(-len(ends) // _MAX_LAYERS) or 1]
+    piece = slices.returning(whole, ends)
+    want = interpreter.run(piece.methods["forward"].graph, piece.weights, inputs)
+    return [
+        LayerError(module_of(node), operator_name(node), compare([g], [w]).error)
+        for node, g, w in zip(ends, lowering.run(piece, inputs), want, strict=True)
+    ]

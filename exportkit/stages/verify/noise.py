@@ -1,0 +1,162 @@
+"""Measures the model's own rounding noise, to tell a wrong file from an ill-conditioned model or a near-tie.
+
+The model runs again with each inexact result nudged by about its rounding error and with ties broken at random.
+A difference that such runs produce too is no fault of the file's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from exportkit import _torch
+from exportkit.artifact.report import Status
+from exportkit.stages.verify.compare import Comparison, compare, real, typical
+
+aten = torch.ops.aten
+# Sizes of the nudge, in units of the dtype's epsilon. Runs stop as soon as the difference is explained.
+_NUDGES = (1, 1, 2, 2, 4, 4, 4, 4, 8, 8, 8, 8, 8, 8, 8, 8)
+_MARGIN = 3
+_SUMS = {
+    aten.mm,
+    aten.bmm,
+    aten.addmm,
+    aten.baddbmm,
+    aten.mv,
+    aten.dot,
+    aten.convolution,
+    aten.sum,
+    aten.mean,
+    aten.cumsum,
+}
+_SUMS |= {
+    aten.native_layer_norm,
+    aten.native_batch_norm,
+    aten.native_group_norm,
+    aten._log_softmax,
+    aten.mkldnn_rnn_layer,
+}
+_SUMS |= {aten._fft_r2c, aten._fft_c2c, aten._fft_c2r, aten._scaled_dot_product_flash_attention_for_cpu}
+_SUMS |= {aten.grid_sampler_2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.avg_pool2d, aten.linalg_inv_ex}
+# Runtimes approximate these to an absolute error: of 1 epsilon, or of that much of the input.
+_SATURATING = {
+    aten.sigmoid,
+    aten.sigmoid_,
+    aten.erfc,
+    aten.softplus,
+    aten.log_sigmoid_forward,
+    aten.hardsigmoid,
+    aten.elu,
+}
+_GATED = {aten.gelu, aten.silu, aten.mish, aten.hardswish, aten.glu}
+_EXACT = {
+    getattr(aten, name)
+    for name in """
+    clone copy _to_copy _unsafe_view lift_fresh cat stack index index_select index_put gather scatter embedding flip roll
+    repeat where masked_fill masked_select constant_pad_nd tril triu relu hardtanh clamp clamp_min clamp_max abs neg sign
+    floor ceil round trunc maximum minimum max min amax amin sort topk median max_pool2d_with_indices full full_like fill
+    max_pool3d_with_indices upsample_nearest2d scalar_tensor new_full empty empty_like new_empty empty_strided
+    """.split()
+}
+
+
+class Noise(_torch.DispatchMode):
+    def __init__(self, nudge: float, seed: int, precision: torch.dtype | None) -> None:
+        super().__init__()
+        self._nudge, self._precision = nudge, precision
+        self._random = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        family = _torch.packet(func)
+        if (
+            func in (aten.topk.default, aten.sort.default, aten.sort.stable)
+            and not kwargs.get("stable")
+            and args[0].ndim
+        ):
+            return self._with_shuffled_ties(func, args, kwargs)
+        floor = 1.0 if family in _SATURATING else args[0].abs().mean().item() if family in _GATED else 0.0
+        result = func(*args, **kwargs)
+        exact = family is None or func.is_view or getattr(aten, family.__name__.rstrip("_"), family) in _EXACT
+        if not (exact or family in _EXACT or torch.Tag.inplace_view in func.tags):
+            for tensor in _torch.tree_leaves(result):
+                if (
+                    isinstance(tensor, torch.Tensor)
+                    and (tensor.is_floating_point() or tensor.is_complex())
+                    and tensor.numel()
+                ):
+                    self._disturb(torch.view_as_real(tensor) if tensor.is_complex() else tensor, family in _SUMS, floor)
+        return result
+
+    def _disturb(self, tensor: torch.Tensor, sums: bool, floor: float) -> None:
+        epsilon = max(torch.finfo(dtype).eps for dtype in (tensor.dtype, self._precision or tensor.dtype))
+        values = real(tensor)
+        size = values.abs().nan_to_num(0, 0, 0)
+        # A sum errs in proportion to its terms, however much they cancel.
+        size = size + typical(size) * (size > 0) if sums else size + floor
+        nudge = self._nudge if epsilon < 1e-4 else min(self._nudge, 2) / 2  # half types accumulate in float32
+        step = (torch.rand(values.shape, generator=self._random, dtype=values.dtype) * 2 - 1) * size * (epsilon * nudge)
+        if epsilon < 1e-4:  # a short mantissa means that the result was exact
+            step *= values.to(torch.bfloat16).to(values.dtype) != values
+        tensor.copy_(values + step)
+
+    def _with_shuffled_ties(self, func: Any, args: Any, kwargs: Any) -> Any:
+        names = [argument.name for argument in _torch.schema(func).arguments]
+        dim = (dict(zip(names, args, strict=False)) | kwargs).get("dim", -1)
+        order = torch.randperm(args[0].shape[dim], generator=self._random)
+        values, indices = func(args[0].index_select(dim, order), *args[1:], **kwargs)
+        return values, order[indices]
+
+
+class Judge:
+    """Compares results with the model's on one probe. `rerun` gives the model's results under a dispatch mode."""
+
+    def __init__(
+        self, want: Sequence[torch.Tensor], rerun: Callable[[Any], list[torch.Tensor]], names: Sequence[str]
+    ) -> None:
+        self.want, self._rerun, self._names = want, rerun, names
+
+    def agrees_plainly(self, got: Sequence[torch.Tensor], precision: torch.dtype | None) -> bool:
+        return compare(got, self.want, precision=precision).agrees
+
+    def __call__(
+        self,
+        got: Sequence[torch.Tensor],
+        precision: torch.dtype | None = None,
+        tolerance: tuple[float, float] | None = None,
+    ) -> tuple[Status, Comparison]:
+        first = compare(got, self.want, self._names, precision=precision, tolerance=tolerance)
+        if first.agrees or tolerance or [t.dtype for t in got] != [t.dtype for t in self.want]:
+            return "passed" if first.agrees else "failed", first
+        spread = [torch.zeros_like(real(tensor)) for tensor in self.want]
+        unstable_shape = False
+        for seed, nudge in enumerate(_NUDGES):
+            try:
+                noisy = self._rerun(Noise(nudge, seed, precision))
+            except Exception:
+                continue
+            if [t.shape for t in noisy] != [t.shape for t in self.want]:
+                unstable_shape = True
+                continue
+            for seen, moved, wanted in zip(spread, map(real, noisy), map(real, self.want), strict=True):
+                same = (moved == wanted) | (moved.isnan() & wanted.isnan())
+                torch.maximum(
+                    seen, (moved - wanted).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0), out=seen
+                )
+            slack = [_slack(seen, wanted) for seen, wanted in zip(spread, self.want, strict=True)]
+            if first.comparable and compare(got, self.want, precision=precision, slack=slack).agrees:
+                return "passed", Comparison(True, first.error, "within the model's own rounding noise")
+        if unstable_shape:
+            return "not run", Comparison(
+                False, first.error, "rounding alone changes the size of the model's result here"
+            )
+        return "failed", first
+
+
+def _slack(spread: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    if not (want.is_floating_point() or want.is_complex()):
+        return torch.where(spread > 0, torch.inf, 0)  # an index that noise moves at all may land anywhere
+    # An element that moved little in a few runs is as noisy as its neighbours.
+    return _MARGIN * (spread + (spread.nan_to_num(posinf=0).median() if spread.numel() else 0))

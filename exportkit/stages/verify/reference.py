@@ -1,0 +1,60 @@
+"""Checks the view against the user's own wrappers. A fault in prepare would otherwise hide on both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from exportkit.artifact.report import Check
+from exportkit.errors import ExportError
+from exportkit.stages.prepare import shards
+from exportkit.stages.prepare.stage import Prepared
+from exportkit.stages.verify.probes import OtherStructure, Plan, flat_results
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """TF32, on by default in GPU convolutions, would drown the differences that the checks look for."""
+    settings = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+    before = [(setting, setting.fp32_precision) for setting in settings] if torch.cuda.is_available() else []
+    try:
+        for setting, _ in before:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, value in before:
+            setting.fp32_precision = value
+
+
+def check_view(prepared: Prepared, plan: Plan, autocast: set[torch.dtype]) -> list[Check]:
+    view = prepared.view
+    if not (view.differs_from_original or view.on_host.redirected):
+        return []
+    talks = any(note.startswith("torch.distributed.") for note in view.erased)
+    lower = shards.compute_dtypes(view.model) | (autocast if view.home.type != "cpu" else set())
+    precision = max(lower, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+    checks = []
+    for entry in prepared.entries:
+        examples = [probe for probe in plan.probes if probe.entry is entry][: len(entry.examples)]
+        for number, probe in enumerate(examples):
+            if talks and not prepared.originals and torch.distributed.get_world_size() > 1:
+                checks.append(Check(probe.name, "original model", "not run", "its collectives would need every rank"))
+                continue
+            with full_float32():
+                result = prepared.original(entry, number)
+            if isinstance(result, ExportError):
+                reason = result.message.partition(":")[0]
+                checks.append(Check(probe.name, "original model", "not run", f"it cannot run here as it is ({reason})"))
+                continue
+            try:
+                got = flat_results(result, probe.method.signature.result)
+            except OtherStructure as error:
+                checks.append(Check(probe.name, "original model", "failed", str(error)))
+                continue
+            if precision and len(got) == len(probe.want):
+                got = [g.to(w.dtype) if g.dtype in lower else g for g, w in zip(got, probe.want, strict=True)]
+            status, comparison = probe.judge(probe.steady(got), precision)
+            checks.append(Check(probe.name, "original model", status, comparison.detail, comparison.error))
+    return checks

@@ -1,0 +1,76 @@
+"""Reads from a graph which kinds of input could expose a fault, so that probes are spent there."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph, Node
+
+from exportkit import _torch
+from exportkit.graph.edit import ASSERTIONS, arguments, aten
+from exportkit.graph.program import branch, graphs_in, inputs_of, loop
+from exportkit.stages.verify.values import Style
+
+# Smooth or piecewise linear in their inputs, or mere data movement: typical and large values say all there is.
+_PLAIN = set(
+    """
+    conv1d conv2d conv3d convolution linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm add sub
+    mul neg relu relu6 hardtanh gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu elu softmax log_softmax mean sum
+    max_pool2d avg_pool2d adaptive_avg_pool2d reshape reshape_as flatten unflatten permute transpose t squeeze unsqueeze
+    expand expand_as slice select split chunk unbind split_with_sizes cat stack contiguous clone sym_size pad
+    """.split()
+)
+_INDEXED = {aten.embedding: ("weight", "indices"), aten.gather: ("self", "index"), aten.index_select: ("self", "index")}
+_INDEXED |= dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add], ("self", "index"))
+
+
+def _reached_by_inputs(graph: Graph) -> list[Node]:
+    reached = dict.fromkeys(inputs_of(graph))
+    for node in graph.nodes:
+        if node.target is not aten.sym_size.int and any(used in reached for used in node.all_input_nodes):
+            reached[node] = None
+    return [node for node in reached if node.op == "call_function"]
+
+
+def value_styles(graph: Graph, has_masks: bool) -> list[Style]:
+    styles: list[Style] = ["padded", "masked"] if has_masks else []
+    for node in _reached_by_inputs(graph):
+        family, value = _torch.packet(node.target), node.meta.get("val")
+        sizes = [size for leaf in _torch.tree_leaves(value) for size in getattr(leaf, "shape", [leaf])]
+        if node.target in (branch, loop, *ASSERTIONS) or any(map(_torch.is_data_dependent, sizes)):
+            styles += ["high", "low", "small", "zeros"]  # both sides of tests; full and empty selections
+        if getattr(value, "dtype", None) == torch.float16:
+            styles.append("extremes")
+        if family is None or family.__name__ in _PLAIN or family is aten.embedding:
+            continue
+        if family is aten.scaled_dot_product_attention or (family is aten.to and value.is_floating_point()):
+            continue
+        if family is aten.div and node.kwargs.get("rounding_mode") is None and not isinstance(node.args[1], Node):
+            continue
+        indexes = any(word in family.__name__ for word in ("index", "scatter", "gather", "unique", "bincount", "take"))
+        styles += ["repeats", "extremes"] if indexes else ["steps", "zeros"]
+    return list(dict.fromkeys(styles))
+
+
+def index_limits(graph: Graph) -> dict[int, int]:
+    """For inputs that index a table of fixed size: the size of the smallest such table."""
+    limits: dict[int, int] = {}
+    inputs = inputs_of(graph)
+    for node in graph.nodes:
+        if (family := _torch.packet(node.target)) in _INDEXED:
+            named = arguments(node)
+            table, index = (named[name] for name in _INDEXED[family])
+            while getattr(index.target, "is_view", False):
+                index = index.all_input_nodes[0]
+            shape = table.meta["val"].shape
+            if (
+                index in inputs
+                and shape
+                and isinstance(rows := _torch.expression(shape[named.get("dim", 0)]), int)
+                and rows
+            ):
+                limits[inputs.index(index)] = min(rows, limits.get(inputs.index(index), rows))
+    return limits
+
+
+def has_branches(graph: Graph) -> bool:
+    return len(list(graphs_in(graph))) > 1

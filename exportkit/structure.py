@@ -1,0 +1,214 @@
+"""Nested arguments and results as flat tensors plus a plain-data description of the nesting."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+import keyword
+import math
+import re
+import sys
+import types
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from exportkit.artifact.manifest import Spec
+from exportkit.errors import InputError
+
+MAX_DEPTH = 32
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_OPAQUE = (type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
+
+
+class Record(dict[Any, Any]):
+    """Stands in for a result class that this process has not imported."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def _parts(tree: Any) -> tuple[str, dict[Any, Any]] | None:
+    """The kind of a container and its members by key."""
+    if isinstance(tree, Mapping):
+        return "dict", dict(tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return "namedtuple", dict(zip(tree._fields, tree, strict=True))
+    if isinstance(tree, (list, tuple)):
+        return "list" if isinstance(tree, list) else "tuple", dict(enumerate(tree))
+    if isinstance(tree, (torch.Tensor, *_SYMBOLIC, *_OPAQUE)):
+        return None
+    if dataclasses.is_dataclass(tree):
+        declared = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+        return "object", declared | getattr(tree, "__dict__", {})
+    return ("object", dict(vars(tree))) if hasattr(tree, "__dict__") else None
+
+
+def _class_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _constant(value: Any, path: str) -> Spec:
+    if isinstance(value, enum.Enum):
+        return Spec("opaque", str(value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return Spec("float", repr(float(value)))
+    for plain in (bool, int, float, str):
+        if isinstance(value, plain):
+            return Spec("constant", plain(value))
+    if value is None:
+        return Spec("constant")
+    if isinstance(value, torch.dtype):
+        return Spec("dtype", str(value).removeprefix("torch."))
+    if isinstance(value, torch.device):
+        return Spec("device")
+    if isinstance(value, type):
+        return Spec("class", _class_name(value))
+    if type(value).__module__ == "numpy" and value.ndim == 0:
+        return _constant(value.item(), path)
+    if isinstance(value, (complex, slice, types.EllipsisType, torch.memory_format, torch.layout)):
+        return Spec("opaque", repr(value))
+    raise InputError(
+        f"`{path}` is a {type(value).__name__}, which a file cannot take or return.",
+        fix="use tensors, numbers, strings and None, in any nest of lists, dicts and dataclasses.",
+    )
+
+
+def flatten(tree: Any, path: str = "", depth: int = 0) -> tuple[list[tuple[str, Any]], Spec]:
+    """The tensors of a tree with their dotted paths, and its description."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"`{path[:60]}...` is nested more than {MAX_DEPTH} levels deep, or contains itself.")
+    if isinstance(tree, (torch.Tensor, *_SYMBOLIC)):
+        return [(path, tree)], Spec("tensor" if isinstance(tree, torch.Tensor) else "number")
+    if (parts := _parts(tree)) is None:
+        return [], _constant(tree, path)
+    kind, members = parts
+    leaves, children = [], []
+    for key, member in members.items():
+        if not isinstance(key, (str, int)):
+            raise InputError(f"`{path}` has the key {key!r}; only strings and integers can be recorded as keys.")
+        found, child = flatten(member, f"{path}.{key}" if path else str(key), depth + 1)
+        leaves += found
+        children.append(child)
+    named = None if type(tree) in (dict, list, tuple) else _class_name(type(tree))
+    return leaves, Spec(kind, named, tuple(members), tuple(children))
+
+
+def tensors_of(tree: Any) -> list[Any]:
+    return [leaf for _, leaf in flatten(tree)[0]]
+
+
+def refill(tree: Any, tensors: Iterator[Any]) -> Any:
+    """A fresh copy of `tree`, with its own classes, that holds other tensors."""
+    if isinstance(tree, torch.Tensor):
+        return next(tensors)
+    if (parts := _parts(tree)) is None:
+        return tree
+    kind, members = parts[0], {key: refill(member, tensors) for key, member in parts[1].items()}
+    if kind == "namedtuple":
+        return tuple.__new__(type(tree), members.values())
+    if kind in ("list", "tuple"):
+        return type(tree)(members.values())
+    if kind == "dict" and not hasattr(tree, "__setitem__"):
+        return members
+    fresh = copy.copy(tree)
+    for key, member in members.items():
+        fresh.__setitem__(key, member) if kind == "dict" else object.__setattr__(fresh, key, member)
+    return fresh
+
+
+def collect(spec: Spec, tree: Any, path: str, tensors: list[torch.Tensor]) -> None:
+    """Append the tensors of a caller's argument in the exported order; anything else must be as exported."""
+    if spec.kind == "tensor":
+        if not isinstance(tree, torch.Tensor):
+            raise InputError(f"`{path}` must be a tensor, not {type(tree).__name__}.")
+        tensors.append(tree)
+    elif spec.kind in ("dict", "object", "namedtuple", "list", "tuple"):
+        members = (_parts(tree) or ("", {None: None}))[1]
+        if spec.kind == "namedtuple" and isinstance(tree, (list, tuple)) and len(tree) == len(spec.keys):
+            members = dict(zip(spec.keys, tree, strict=True))
+        if members.keys() != set(spec.keys):
+            wanted = f"{len(spec.keys)} items" if spec.kind in ("list", "tuple") else f"the keys {list(spec.keys)}"
+            raise InputError(f"`{path}` was exported with {wanted}, and this call differs.", fix="export again.")
+        for key, child in zip(spec.keys, spec.children, strict=True):
+            collect(child, members[key], f"{path}.{key}", tensors)
+    elif (given := flatten(tree, path)[1]) != spec:
+        raise InputError(
+            f"`{path}` was fixed to {spec.value!r} at export; this call passes {given.value or given.kind!r}.",
+            fix="export again with that value, or make it a tensor.",
+        )
+
+
+def _imported(name: Any) -> Any:
+    """The class of that name if its module is loaded already: a manifest never causes an import."""
+    module, _, qualified = str(name).partition(":")
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _maker(spec: Spec) -> Callable[[list[Any]], Any]:
+    if spec.kind in ("list", "tuple"):
+        return list if spec.kind == "list" else tuple
+    cls, keys = _imported(spec.value), spec.keys
+    if spec.kind == "namedtuple":
+        if cls is None or getattr(cls, "_fields", None) != keys:
+            cls = namedtuple("Result", map(str, keys), rename=True)  # type: ignore[misc]
+        return lambda members: tuple.__new__(cls, members)
+    if spec.kind == "dict" and dataclasses.is_dataclass(cls):
+        return lambda members: cls(**dict(zip(keys, members, strict=True)))  # type: ignore[operator]
+    if spec.kind == "object" and cls and (dataclasses.is_dataclass(cls) or cls.__module__.endswith(".cache_utils")):
+
+        def fill(members: list[Any]) -> Any:
+            made = object.__new__(cls)
+            for key, member in zip(keys, members, strict=True):
+                object.__setattr__(made, str(key), member)
+            return made
+
+        return fill
+    return lambda members: (Record if spec.value else dict)(zip(keys, members, strict=True))
+
+
+def builder(spec: Spec) -> Callable[[Iterator[torch.Tensor]], Any]:
+    """A function from flat tensors to the described result."""
+    match spec.kind:
+        case "tensor":
+            return next
+        case "number":
+            return lambda tensors: next(tensors).item()
+        case "float":
+            return lambda _: float(str(spec.value))
+        case "dtype":
+            return lambda _: vars(torch).get(str(spec.value))
+        case "device":
+            return lambda _: torch.device("cpu")
+        case "class":
+            return lambda _: _imported(spec.value)
+        case "constant" | "opaque":
+            return lambda _: spec.value
+    make, children = _maker(spec), [builder(child) for child in spec.children]
+    return lambda tensors: make([child(tensors) for child in children])
+
+
+def unique_names(paths: list[str], taken: set[str]) -> list[str]:
+    """Distinct ASCII identifiers for dotted paths."""
+    names = []
+    for path in paths:
+        name = re.sub(r"\W", "_", path, flags=re.ASCII)
+        name = f"output_{name}".rstrip("_") if not name or name[0].isdigit() else name
+        while name in taken or keyword.iskeyword(name) or name == "self":
+            name += "_"
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+def members_of(tree: Any) -> dict[Any, Any]:
+    return parts[1] if (parts := _parts(tree)) else {}
