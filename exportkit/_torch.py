@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_struc
 
 from exportkit import conditions
 from exportkit.patching import patched
-from exportkit.source import Line, current_line
+from exportkit.user_code import Line, current_line, is_own, is_users
 
 __all__ = ["DispatchMode", "tree_leaves", "tree_map", "tree_map_only", "tree_structure"]
 
@@ -145,6 +147,30 @@ def is_data_dependent(value: Any) -> bool:
     return isinstance(value, SYMBOLIC) and bool(free_unbacked_symbols(value))
 
 
+def example_value(size: Any) -> int:
+    """What a size is in the example, without assuming that it always is."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def with_own_symbol(size: torch.SymInt, marker: Any) -> Any:
+    """During a trace: the same size under a new symbol, from a `marker` node that takes the old one."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, track_tensor_tree
+
+    if size.node.hint is None:
+        return size
+    env, tracer = size.node.shape_env, get_proxy_mode().tracer  # type: ignore[union-attr]
+    fresh = _fresh_size(env, f"computed{len(env.var_to_range)}", size.node.hint)
+    env.constrain_symbol_range(fresh.node.expr, 1, _infinity())
+    proxy = tracer.create_proxy("call_function", marker, (get_proxy_slot(size, tracer).force(),), {})
+    return track_tensor_tree(fresh, proxy, constant=None, tracer=tracer)
+
+
+def numpy_emulation() -> Any:
+    import torch._numpy
+
+    return torch._numpy
+
+
 def settled(condition: Any) -> bool | None:
     """The value of a data-dependent condition if earlier assumptions imply it."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
@@ -164,7 +190,7 @@ def fake_inputs(
 ) -> list[Any]:
     """Fake tensors with one fresh symbol for each named dim."""
     mode = _fresh_mode()
-    sizes: dict[Any, Any] = {name: _fresh_size(mode, name, max(hint, 2)) for name, hint in hints.items()}
+    sizes: dict[Any, Any] = {name: _fresh_size(mode.shape_env, name, max(hint, 2)) for name, hint in hints.items()}
     with mode, size_oblivious():
         return [
             torch.empty([sizes.get(dim, dim) for dim in shape], dtype=dtype)
@@ -180,16 +206,16 @@ def _fresh_mode() -> Any:
     return torch._subclasses.FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
 
 
-def _fresh_size(mode: Any, name: str, hint: int) -> Any:
+def _fresh_size(env: Any, name: str, hint: int) -> Any:
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     source = ConstantSource(name)
     with size_oblivious():
-        symbol = mode.shape_env.create_symbol(
+        symbol = env.create_symbol(
             hint, source, DimDynamic.DYNAMIC, positive=None if hint < 0 else True, do_not_specialize_zero_one=True
         )
-    return mode.shape_env.create_symintnode(symbol, hint=hint, source=source)
+    return env.create_symintnode(symbol, hint=hint, source=source)
 
 
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
@@ -234,6 +260,7 @@ def untraced() -> Iterator[None]:
 def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list[set[int]]) -> Any:
     """torch.export, with the graph left as traced: `Assumptions` hands us its guards, and regions stay inline."""
     from torch._export.passes import replace_autocast_with_hop_pass, replace_set_grad_with_hop_pass
+    from torch._library.fake_impl import FakeImplCtx
     from torch.export import Dim, _trace
 
     def unchanged(module: Any, signature: Any) -> Any:
@@ -242,6 +269,8 @@ def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list
     shapes = (tuple(dict.fromkeys(dims, Dim.AUTO) or None for dims in free),) if inputs else None
     with (
         size_oblivious(),
+        # By default this older call takes a data-dependent size, such as that of NMS, to be 2 or more.
+        patched(FakeImplCtx, "create_unbacked_symint", lambda self, min=0, max=None: self.new_dynamic_size(min=0, max=max)),
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         patched(_trace, "apply_runtime_assertion_pass", unchanged),
         patched(replace_autocast_with_hop_pass, "replace_autocast_with_hop_pass", unchanged),
@@ -278,13 +307,20 @@ def to_condition(expr: Any, symbols: Mapping[Any, Any]) -> conditions.Expr:
     return (_SYMPY[kind], *parts) if len(parts) == 1 else conditions.join(_SYMPY[kind], parts)
 
 
+_SIZE_MACHINERY = re.compile(r"torch.(fx.experimental.(sym|recording)|__init__)")
+
+
 class _LocatedGuards(list[Any]):
     def __init__(self, guards: list[Any]) -> None:
         super().__init__(guards)
         self.lines: dict[int, Line | None] = {}
+        self.asked_by_model: set[int] = set()
 
     def append(self, guard: Any) -> None:
         self.lines[id(guard)] = current_line()
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if is_users(next(file for file in files if not (is_own(file) or _SIZE_MACHINERY.search(file)))):
+            self.asked_by_model.add(id(guard))
         super().append(guard)
 
 
@@ -308,7 +344,7 @@ class Assumptions:
         found: list[tuple[conditions.Expr, Line | None]] = []
         for guard in self._guards:
             line = self._guards.lines.get(id(guard))
-            if "IsNonOverlappingAndDense" in str(guard.expr.func):
+            if "IsNonOverlappingAndDense" in str(guard.expr.func) or not self._is_on_inputs(guard):
                 continue
             for expr in guard.expr.args if guard.expr.func.__name__ == "And" else [guard.expr]:
                 try:
@@ -334,17 +370,35 @@ class Assumptions:
         self.env._replacements_version_counter = getattr(self.env, "_replacements_version_counter", 0) + 1
         self.env._prev_cache_key = self.env._get_key()
 
+    def _is_on_inputs(self, guard: Any) -> bool:
+        return guard.expr.free_symbols <= self.symbols.keys()
+
+    def _is_about_layout(self, guard: Any) -> bool:
+        """Operators test sizes for 1 to choose strides and kernels, which the graph leaves to the runtime."""
+        try:
+            condition = to_condition(guard.expr, dict.fromkeys(guard.expr.free_symbols, conditions.size((0, 0))))
+        except KeyError:
+            return False
+        return id(guard) not in self._guards.asked_by_model and conditions.only_excludes_tiny(condition)
+
     def new_on_values(self) -> list[Any]:
-        """Conditions on data-dependent sizes that were added since the last call."""
+        """Conditions that only a run can check, on sizes computed along the way, added since the last call."""
         asserts = [item for group in self.env.deferred_runtime_asserts.values() for item in group]
+        asserts += [g for g in self._guards if not (self._is_on_inputs(g) or self._is_about_layout(g))]
         fresh = [item.expr for item in asserts if id(item) not in self._seen]
         self._seen.update(map(id, asserts))
         return fresh
 
+    def fixes_a_size(self) -> bool:
+        equations = (guard.expr for guard in self._guards if guard.expr.is_Equality)
+        return any(equation.lhs.is_Symbol and equation.rhs.is_Integer for equation in equations)
+
 
 def data_dependent_sizes(node: Node) -> dict[Any, list[Any]]:
     """The symbols that a node introduces, each with the indices that lead to it: result index, then dim."""
-    found = {}
+    found: dict[Any, list[Any]] = {}
+    if getattr(node.target, "__name__", "").startswith("named_size"):
+        return {node.meta["val"].node._expr: []}
     for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
         if all(hasattr(step, "idx") or getattr(step, "name", "") == "size" for step in path):
             found[symbol] = [step.idx for step in path if hasattr(step, "idx")]
@@ -372,7 +426,7 @@ def trace_alone(function: Callable[..., Any], values: Sequence[Any]) -> tuple[to
             return expr
         if expr not in made:
             hint = size.node.hint if size.node.hint is not None else int(expr.subs(dict.fromkeys(expr.free_symbols, 8)))
-            made[expr] = _fresh_size(mode, f"size{len(made)}", hint)
+            made[expr] = _fresh_size(env, f"size{len(made)}", hint)
         return made[expr]
 
     def stand_in(value: Any) -> Any:
@@ -425,3 +479,16 @@ def assemble(module: torch.fx.GraphModule, signature: Any, state: dict[str, Any]
     with patched(sys.modules[ExportedProgram.__module__], "_convert_guards_to_code", lambda _: []):
         entries = [ModuleCallEntry("", call)]
         return ExportedProgram(module, module.graph, signature, state, ranges, entries, verifiers=[_verifier()])
+
+
+parse_schema = torch._C.parse_schema
+inline_script = torch._C._jit_pass_inline
+drop_dead_script = torch._C._jit_pass_dce
+
+
+def script_methods(module: Any) -> dict[str, Any]:
+    return {name: module._c._get_method(name) for name in module._c._method_names()}
+
+
+def script_type(value: Any) -> Any:
+    return torch._C.TensorType.get() if isinstance(value, torch.Tensor) else value._c._type()

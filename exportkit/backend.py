@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+
+import msgspec
 
 from exportkit.errors import InputError, brief, suggestion
 
@@ -83,3 +85,17 @@ def checked_options(backend: Backend, options: Any) -> Any:
         wanted = f"{expected.__module__}.{expected.__name__}(...)" if expected else "no options"
         raise InputError(f"The {backend.name} backend takes {wanted}, not {type(options).__name__}.")
     return options
+
+
+def options_from(backend: Backend, values: Mapping[str, Any]) -> Any:
+    """The backend's options from plain data, as a command line or job file gives them."""
+    if not values:
+        return None
+    known = [option.name for option in fields(backend.options_type)] if backend.options_type else []
+    for name in values.keys() - set(known):
+        raise InputError(f"The {backend.name} backend has no option {name!r}.", fix=suggestion(name, known) if known else None)
+    try:
+        types = get_type_hints(backend.options_type)
+        return backend.options_type(**{name: msgspec.convert(value, types[name]) for name, value in values.items()})  # type: ignore[misc]
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"The options {dict(values)} do not suit the {backend.name} backend: {error}") from error

@@ -64,8 +64,8 @@ def _as_module(graph: Graph, weights: dict[str, Any], anchor: str | None, leadin
             lifted[name].meta["val"] = val
     root = torch.nn.Module()
 
-    def attach(part: Graph, shared: dict[str, Any]) -> Node:
-        root.add_module(name := f"part_{len(root._modules)}", _as_module(part, shared, anchor))
+    def attach(part: GraphModule) -> Node:
+        root.add_module(name := f"part_{len(root._modules)}", part)
         return graph.get_attr(name)
 
     for node in list(graph.nodes):
@@ -85,11 +85,11 @@ def _as_module(graph: Graph, weights: dict[str, Any], anchor: str | None, leadin
                         part.placeholder("anchor").meta["val"] = given[0].meta["val"]
             with graph.inserting_before(node):
                 if node.target is branch:
-                    arms = [attach(_with_fresh_outputs(part), shared) for part in parts]
+                    arms = [attach(_as_module(_with_fresh_outputs(part), shared, anchor)) for part in parts]
                     node.target, node.args = torch.ops.higher_order.cond, (node.args[0], *arms, operands)
                 else:
-                    condition = _to_while_loop(node, parts[0], len(operands))
-                    steps = attach(condition, {}), attach(_with_fresh_outputs(parts[0]), shared)
+                    condition = _to_while_loop(node, parts[0], operands)
+                    steps = attach(condition), attach(_as_module(_with_fresh_outputs(parts[0]), shared, anchor))
                     node.target, node.args = (
                         torch.ops.higher_order.while_loop,
                         (*steps, (node.args[0], *node.args[2]), operands),
@@ -112,7 +112,7 @@ def _with_fresh_outputs(graph: Graph) -> Graph:
     return graph
 
 
-def _to_while_loop(node: Node, body: Graph, operands: int) -> Graph:
+def _to_while_loop(node: Node, body: Graph, operands: tuple[Node, ...]) -> GraphModule:
     """Carry the loop's flag as its first value, and return the graph that reads it."""
     flag = node.args[0].meta["val"]  # type: ignore[union-attr]
     with body.inserting_before():
@@ -122,10 +122,10 @@ def _to_while_loop(node: Node, body: Graph, operands: int) -> Graph:
         if user.target is operator.getitem:
             user.update_arg(1, user.args[1] + 1)  # type: ignore[operator]
     condition = Graph()
-    for val in [*node.meta["val"], *[flag] * operands]:
-        condition.placeholder("value").meta["val"] = val
-    condition.output([inputs_of(condition)[0]])
-    return _with_fresh_outputs(condition)
+    for index, val in enumerate([*node.meta["val"], *(operand.meta["val"] for operand in operands)]):
+        condition.placeholder(f"value_{index}").meta["val"] = val
+    condition.output(emit(condition, None, aten.clone.default, inputs_of(condition)[0], val=flag))
+    return GraphModule(torch.nn.Module(), condition)
 
 
 def to_exported_program(program: Program) -> ExportedProgram:

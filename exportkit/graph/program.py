@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit.artifact.manifest import Signature
-from exportkit.source import Line, line_of_trace
+from exportkit.user_code import Line, line_of_trace
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

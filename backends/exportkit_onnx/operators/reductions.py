@@ -134,6 +134,12 @@ def nonzero(g: Builder, x: Value) -> Value:
     return found if x.ndim else g.slice(found, 1, 0, 0)
 
 
+@emits("nonzero_numpy where.default")
+def nonzero_by_dim(g: Builder, x: Value) -> list[Value]:
+    found = g.NonZero(x.to(torch.bool) if x.ndim else g.reshape(x.to(torch.bool), [1]))
+    return [g.Gather(found, dim) for dim in range(x.ndim or 1)]
+
+
 @emits("_unique2")
 def unique(g: Builder, x: Value, *_: Any) -> list[Value]:
     values, _, inverse, counts = g.Unique(g.reshape(x, [-1]), sorted=1, outputs=4)

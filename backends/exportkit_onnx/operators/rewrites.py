@@ -105,6 +105,18 @@ rewrites("median.dim")(
 rewrites("median.default")(lambda x: kthvalue(x.reshape(-1), (x.numel() + 1) // 2)[0])
 
 
+@rewrites("quantile")
+def quantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, interpolation: str = "linear") -> Tensor:
+    rows = (x.reshape(-1) if dim is None or not x.ndim else x.movedim(dim, -1)).sort(-1).values
+    ranks = (q if isinstance(q, Tensor) else x.new_full([], q)).reshape(-1) * (rows.shape[-1] - 1)
+    ranks = {"lower": ranks.floor(), "higher": ranks.ceil(), "nearest": ranks.round()}.get(interpolation, ranks)
+    below, above = (rows.index_select(-1, place.long()) for place in (ranks.floor(), ranks.ceil()))
+    values = below + (above - below) * (0.5 if interpolation == "midpoint" else ranks - ranks.floor())
+    if keepdim and x.ndim:
+        values = values.reshape(*[1] * x.ndim, -1) if dim is None else values.unsqueeze(dim % x.ndim)
+    return values.movedim(-1, 0) if isinstance(q, Tensor) and q.ndim else values[..., 0]
+
+
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """An inclusive scan by doubling. A free length gets the rounds for 2**24 elements."""
     length = x.shape[dim] if isinstance(x.shape[dim], int) else 1 << 24

@@ -17,7 +17,7 @@ import torch
 from torch.fx import Node, map_arg
 from torch.overrides import TorchFunctionMode
 
-from exportkit import _torch, source
+from exportkit import _torch, user_code
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import ancestors, is_random
 from exportkit.patching import patched
@@ -43,7 +43,7 @@ class TooManyPaths(CaptureError):
 @dataclass
 class Decision:
     answer: bool
-    line: source.Line | None
+    line: user_code.Line | None
     site: tuple[Any, ...]  # the position in every calling frame
     variables: list[Any]  # the frames' variables, with tensors reduced to their shapes
     assumed: list[Any]  # conditions on data-dependent sizes that arose since the previous decision
@@ -52,7 +52,7 @@ class Decision:
 def _user_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame and "exportkit_trace_boundary" not in frame.f_code.co_varnames:
-        if source.is_users(frame.f_code.co_filename):
+        if user_code.is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 
@@ -94,7 +94,7 @@ class Decider(TorchFunctionMode):
         frames, made = list(_user_frames()), self.decisions
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         if len(made) >= MAX_DECISIONS:
-            raise TooManyPaths(f"One call makes over {MAX_DECISIONS} choices on tensor values.", source.current_line())
+            raise TooManyPaths(f"One call makes over {MAX_DECISIONS} choices on tensor values.", user_code.current_line())
         if len(made) < len(self._answers):
             answer = self._answers[len(made)]
         else:  # the opposite of the last answer here, so that a loop ends
@@ -102,7 +102,7 @@ class Decider(TorchFunctionMode):
         tensors: list[torch.Tensor] = []
         variables = [(name, _summary(value, tensors)) for f in frames for name, value in sorted(f.f_locals.items())]
         MARKER(predicate, tensors)
-        made.append(Decision(answer, source.current_line(), site, variables, self._assumptions.new_on_values()))
+        made.append(Decision(answer, user_code.current_line(), site, variables, self._assumptions.new_on_values()))
         return answer
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -15,7 +15,7 @@ from exportkit.console import log
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph import interpreter
 from exportkit.graph.edit import remove_dead_nodes
-from exportkit.source import Line
+from exportkit.user_code import Line
 from exportkit.stages.capture.decisions import TooManyPaths
 from exportkit.stages.capture.dims import FreeDims, sizes_of
 from exportkit.stages.capture.forks import Explorer, Scope, Tree, emit_tree

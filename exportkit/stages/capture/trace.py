@@ -12,13 +12,14 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from exportkit import _torch, conditions, console, source, structure
+from exportkit import _torch, conditions, console, user_code, structure
 from exportkit.artifact.manifest import Spec
 from exportkit.calls import Entry
 from exportkit.conditions import Axis, Expr
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph.functional import without_mutation
 from exportkit.graph.program import outputs_of
+from exportkit.stages.capture.blocks import outline_blocks
 from exportkit.stages.capture.decisions import Decider, Decision
 from exportkit.stages.capture.repairs import Repairs
 from exportkit.stages.capture.unpack import Unpacker, assert_assumed
@@ -32,7 +33,7 @@ _NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch
 @dataclass
 class Trace:
     decisions: list[Decision] = field(default_factory=list)
-    guards: dict[Expr, source.Line | None] = field(default_factory=dict)
+    guards: dict[Expr, user_code.Line | None] = field(default_factory=dict)
     raised: CaptureError | None = None  # by the model's own `raise`; the fields below are then empty
     graph: Graph = field(default_factory=Graph)
     result: Spec = field(default_factory=lambda: Spec("constant"))
@@ -41,6 +42,7 @@ class Trace:
     updates: dict[str, Node] = field(default_factory=dict)  # the new values of tensors that the model holds
     touched: set[str] = field(default_factory=set)  # all other attributes that the call changed
     read: set[str] = field(default_factory=set)  # weights whose values Python code looked at
+    fixes_a_size: bool = False
     symbols: dict[Any, Axis] = field(default_factory=dict)
 
     @functools.cached_property
@@ -112,7 +114,7 @@ class Tracer:
                 if not self.repairs.escalate(error.__cause__):
                     raise
             else:
-                if not (any(map(conditions.pinned_axis, trace.guards)) and self.repairs.escalate(None)):
+                if not (trace.fixes_a_size and self.repairs.escalate(None)):
                     return trace
 
     def _attempt(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:
@@ -131,7 +133,7 @@ class Tracer:
                 trace.raised, exported = failure, None
         notes = flat.notes()
         assumptions = notes["assumptions"]
-        trace.guards = assumptions.on_inputs()
+        trace.guards, trace.fixes_a_size = assumptions.on_inputs(), assumptions.fixes_a_size()
         if exported is None:
             return trace
         trace.symbols = {symbol: size[1:] for symbol, size in assumptions.symbols.items()}
@@ -142,6 +144,7 @@ class Tracer:
         assumed = [*(decision.assumed for decision in trace.decisions), assumptions.new_on_values()]
         assert_assumed(graph, assumed, assumptions.symbols)
         trace.graph, overwritten = without_mutation(graph)
+        outline_blocks(trace.graph)
         outputs = outputs_of(trace.graph)
         trace.outputs = outputs[: len(trace.paths)]
         trace.updates = {str(node.target): value for node, value in overwritten.items() if node.op == "get_attr"}
@@ -159,11 +162,11 @@ def _is_models_own_raise(error: BaseException) -> bool:
     frame = last.tb_frame
     validates = frame.f_globals.get("__name__", "").startswith(("torch.nn", "torch.distributions"))
     raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return raises and (validates or source.is_users(frame.f_code.co_filename))
+    return raises and (validates or user_code.is_users(frame.f_code.co_filename))
 
 
 def _explained(error: Exception) -> CaptureError:
-    line, text = source.line_of_error(error), str(error)
+    line, text = user_code.line_of_error(error), str(error)
     if isinstance(error, _torch.data_dependence_error()):
         return CaptureError(
             "Python code needs a number that is known only once the data is: a tensor's value, or a size that follows "

@@ -15,6 +15,7 @@ from exportkit.graph.edit import aten, cast, emit, emit_condition
 from exportkit.graph.functional import without_mutation
 from exportkit.graph.program import branch, describe, line_of, loop, outputs_of
 from exportkit.stages.capture import decisions
+from exportkit.stages.capture.repairs import computed_sizes, control_flow, recurrent
 
 _DROPPED = (_torch.SET_GRAD, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _KEPT_META = ("val", "stack_trace", "unbacked_bindings")
@@ -69,6 +70,7 @@ class Unpacker:
                 node.target in _DROPPED or str(node.target).startswith("profiler.")
             ):
                 values[node] = made = self._copy(graph, node, values)
+                made.target = recurrent.ORIGINALS.get(node.target, node.target)
                 if isinstance(node.target, torch._ops.HigherOrderOperator) or "_functorch" in node.target.__module__:
                     raise CaptureError(
                         f"{describe(made)} is not supported.", line_of(made), "use plain tensor operators."
@@ -137,41 +139,47 @@ def _cast_as_autocast_did(node: Node) -> None:
                     node.replace_input_with(used, cast(node.graph, node, used, result.dtype))
 
 
+def _outside_blocks(graph: Graph) -> list[Node]:
+    depth, nodes = 0, []
+    for node in graph.nodes:
+        depth -= node.target in (control_flow.JOIN, control_flow.UNTIL)
+        nodes += [] if depth else [node]
+        depth += node.target in (control_flow.THEN, control_flow.REPEAT)
+    return nodes
+
+
 def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[Any, Any]) -> None:
-    """Check at run time what the trace assumed of data-dependent sizes, before each decision and before the end."""
+    """Check at run time what the trace assumed of computed sizes, before each decision and before the end."""
     ends = [*graph.find_nodes(op="call_function", target=decisions.MARKER), graph.output_node()]
     sources = list(graph.find_nodes(op="placeholder"))
-    symbols, made = dict(input_symbols), {}
+    symbols: dict[Any, Any] = dict(input_symbols)
+    made: dict[Any, Node] = {}
     bindings = {
-        symbol: (node, path) for node in graph.nodes for symbol, path in _torch.data_dependent_sizes(node).items()
+        symbol: (node, path)
+        for node in _outside_blocks(graph)
+        for symbol, path in _torch.data_dependent_sizes(node).items()
+        if not isinstance(node.meta["val"], torch.SymBool)  # a decision on one is a marker already
     }
+    for node in graph.find_nodes(op="call_function", target=computed_sizes.MARKER):
+        node.target, node.args = operator.add, (node.args[0], 0)
+
+    def bind(symbol: Any) -> None:
+        node, path = bindings[symbol]
+        if isinstance(node.meta["val"], (list, tuple)):
+            node, path = emit(graph, node, operator.getitem, node, path[0], val=node.meta["val"][path[0]]), path[1:]
+        symbols[symbol] = conditions.size((len(sources), path[0] if path else -1))
+        made.update({} if path else {symbols[symbol]: node})
+        sources.append(node)
+
     for end, assumed in zip(ends, segments, strict=True):
         for expr in assumed:
             with graph.inserting_before(end):
                 for symbol in sorted(expr.free_symbols & bindings.keys() - symbols.keys(), key=str):
-                    node, path = bindings[symbol]
-                    if isinstance(node.meta["val"], (list, tuple)):
-                        node, path = (
-                            emit(graph, node, operator.getitem, node, path[0], val=node.meta["val"][path[0]]),
-                            path[1:],
-                        )
-                    symbols[symbol] = conditions.size((len(sources), path[0] if path else -1))
-                    made |= {} if path else {symbols[symbol]: node}
-                    sources.append(node)
+                    bind(symbol)
                 try:
                     condition = _torch.to_condition(expr, symbols)
                 except KeyError:  # about strides or offsets, which a file does not share
                     continue
-                if not any(
-                    isinstance(getattr(made.get(("size", *axis)), "meta", {}).get("val"), torch.SymBool)
-                    for axis in conditions.axes_in(condition)
-                ):
-                    message = f"exportkit: the data breaks an assumption of the model: {expr}"
-                    emit(
-                        graph,
-                        None,
-                        aten._assert_scalar.default,
-                        emit_condition(graph, condition, sources, made),
-                        message,
-                        val=None,
-                    )
+                if isinstance(test := emit_condition(graph, condition, sources, made), Node):
+                    message = f"exportkit: this input breaks an assumption about a size inside the model: {expr}"
+                    emit(graph, None, aten._assert_scalar.default, test, message, val=None)

@@ -13,6 +13,8 @@ HOST_OPERANDS = {
     "tensor_split": "tensor_indices_or_sections",
     **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], "batch_sizes"),
 }
+# Results that are on the host, by position.
+HOST_RESULTS = {aten._pack_padded_sequence: 1, aten._pad_packed_sequence: 1}
 
 
 def lift_devices(program: Program) -> list[str]:
@@ -21,6 +23,11 @@ def lift_devices(program: Program) -> list[str]:
         if not isinstance(node.target, _torch.Operator):
             continue
         graph, named, family = node.graph, arguments(node), _torch.packet(node.target)
+        for result in [user for user in node.users if family in HOST_RESULTS and user.args[1] == HOST_RESULTS[family]]:
+            with graph.inserting_before(result.next):
+                device = emit(graph, node, current_device, val=None)
+                moved = emit(graph, node, aten.to.dtype_layout, result, val=result.meta["val"], device=device)
+            result.replace_all_uses_with(moved, lambda user, moved=moved: user is not moved)  # type: ignore[misc]
         with graph.inserting_before(node):
             if operand := named.get(HOST_OPERANDS.get(family.__name__, "")):
                 moved = emit(graph, node, aten.to.dtype_layout, operand, device=torch.device("cpu"))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from exportkit.source import current_line
+from exportkit.user_code import current_line
 
 HOST = torch.device("cpu")
 _LEGACY = {

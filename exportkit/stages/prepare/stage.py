@@ -14,7 +14,7 @@ from exportkit import calls
 from exportkit.calls import Call, Entry, as_call
 from exportkit.console import progress
 from exportkit.errors import ExportError, InputError, PrepareError, brief
-from exportkit.source import line_of_error
+from exportkit.user_code import line_of_error
 from exportkit.stages.capture import dims
 from exportkit.stages.prepare import shards, wrappers
 from exportkit.stages.prepare.declared import declared_example

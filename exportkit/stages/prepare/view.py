@@ -14,7 +14,7 @@ from torch import nn
 from exportkit import _torch, patching, structure
 from exportkit.calls import Entry
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
-from exportkit.source import line_of_error
+from exportkit.user_code import line_of_error
 from exportkit.stages.prepare import collectives, shards, wrappers
 from exportkit.stages.prepare.devices import HOST, OnHost
 from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard, seeded

@@ -20,7 +20,7 @@ from exportkit.artifact.report import LayerError
 from exportkit.backend import Backend
 from exportkit.graph import interpreter, slices
 from exportkit.graph.program import Program, line_of, module_of, operator_name
-from exportkit.source import Line
+from exportkit.user_code import Line
 from exportkit.stages.lower import write_native
 from exportkit.stages.passes import PASSES, run_pass
 from exportkit.stages.verify import reproducer, simulation

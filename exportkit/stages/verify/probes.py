@@ -75,6 +75,7 @@ class Probe:
     synthetic: bool = False  # holds nothing of the user's example, so it may be stored
     must_run: bool = True  # false beyond the valid sizes, where the file should raise
     wild: bool = False  # may lie outside the model's domain
+    tiny: bool = False  # a free dim other than the batch is 1
     want: Tensors = field(default_factory=list)
     other_structure: str = ""
 
@@ -174,8 +175,9 @@ class _Planner:
         if (key := (*sizes.values(), style)) not in self.seen:
             self.seen.add(key)
             name = "; ".join(filter(None, [_STYLE_NAMES.get(style), self.label(sizes)])) or "other values"
+            tiny = any(dim and sizes[index, dim] == 1 for index, dim in self.valid.names)
             options = self.options([sizes], style, fall_back=style == "typical")
-            self.add(name, options, must_run=self.valid.allow(sizes), wild=wild)
+            self.add(name, options, must_run=self.valid.allow(sizes), wild=wild, tiny=tiny)
 
     def nearest(self, sizes: conditions.Sizes, group: sizing.Group, wishes: Iterable[int]) -> dict[Axis, int]:
         """`sizes` with the group at the first wish that is valid, if any is."""

@@ -14,17 +14,15 @@ from typing import Any
 
 import torch
 
-from exportkit import _torch
-from exportkit.artifact import tensor_files
+from exportkit import _torch, structure
 from exportkit.backend import find_backend
 from exportkit.errors import brief
-from exportkit.stages.passes.lift_devices import HOST_OPERANDS
+from exportkit.stages.passes.lift_devices import HOST_OPERANDS, HOST_RESULTS
 
 aten = torch.ops.aten
 HOST = torch.device("cpu")
 _COPIES = {aten.to, aten._to_copy, aten.type_as, aten.copy_, aten.copy}
 _HOST_INDICES = {aten.index, aten.index_put, aten.index_put_}
-_HOST_RESULTS = {aten._pack_padded_sequence: 1, aten._pad_packed_sequence: 1}
 
 
 class Placed(torch.Tensor):
@@ -46,20 +44,19 @@ class Placed(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return Simulator().__torch_dispatch__(func, types, args, kwargs)
+        return Simulator(torch.device("meta")).__torch_dispatch__(func, types, args, kwargs)
 
 
 class Simulator(_torch.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, home: torch.device) -> None:
         super().__init__()
-        self.constants_on: torch.device | None = None  # where tensors that come from the file's own code count as being
+        self.home = home
+        self.constants_follow = False  # as TorchScript's do with map_location, although they are loaded on the CPU here
         self._made_on_host = torch.utils.weak.WeakIdKeyDictionary()
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
-        follows = (
-            self.constants_on and not isinstance(tensor, Placed) and tensor.ndim and tensor not in self._made_on_host
-        )
-        return self.constants_on if follows else tensor.device  # type: ignore[return-value]
+        is_constant = not isinstance(tensor, Placed) and tensor.ndim and tensor not in self._made_on_host
+        return self.home if self.constants_follow and is_constant else tensor.device
 
     def _result_device(self, func: Any, named: dict[str, Any]) -> torch.device:
         family = _torch.packet(func)
@@ -90,7 +87,8 @@ class Simulator(_torch.DispatchMode):
         if func is torch.ops.prim.device.default:
             return self.device_of(args[0])
         names = [argument.name for argument in _torch.schema(func).arguments]
-        device = self._result_device(func, dict(zip(names, args, strict=False)) | kwargs)
+        named = dict(zip(names, args, strict=False)) | kwargs
+        device = HOST if self.home == HOST else self._result_device(func, named)
 
         def on_host(value: Any) -> Any:
             return (
@@ -110,7 +108,7 @@ class Simulator(_torch.DispatchMode):
         result = func(*_torch.tree_map(on_host, args), **_torch.tree_map(on_host, kwargs))
         if _torch.written_arguments(func) == ["self"] and torch.Tag.inplace_view not in func.tags:
             return args[0]
-        if (position := _HOST_RESULTS.get(_torch.packet(func))) is not None:
+        if (position := HOST_RESULTS.get(_torch.packet(func))) is not None:
             self._made_on_host[result[position]] = True
             return tuple(part if index == position else placed(part) for index, part in enumerate(result))
         return _torch.tree_map_only(torch.Tensor, placed, result)
@@ -126,27 +124,28 @@ def _control_flow(func: Any, args: Any) -> Any:
 
 
 @torch.inference_mode()  # operators then arrive whole, before torch picks CUDA kernels for their parts
-def _serve(request: dict[str, Any]) -> dict[str, Any]:
+def _serve(request: dict[str, Any]) -> None:
     device = torch.device(request["device"])
-    runner = find_backend(request["backend"]).load_placed(
-        Path(request["file"]), lambda tensor: Placed(tensor.detach(), device)
-    )
-    inputs, outputs, errors = tensor_files.read(Path(request["inputs"])), {}, []
-    for number, (method, count) in enumerate(request["calls"]):
-        tensors = [Placed(inputs[f"{number}/{index}"], device) for index in range(count)]
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if device == HOST else Placed(tensor.detach(), device)
+
+    runner = find_backend(request["backend"]).load_placed(Path(request["file"]), place)
+    answers: list[Any] = []
+    for method, arguments in torch.load(request["exchange"], weights_only=True):
+        torch.default_generator.manual_seed(0)
+        inputs = _torch.tree_map_only(torch.Tensor, place, arguments)
         try:
-            with torch.jit.optimized_execution(False), Simulator() as simulator:
-                simulator.constants_on = device if request["backend"] == "torchscript" else None
-                results = runner(method, tensors)
+            with torch.jit.optimized_execution(False), Simulator(device) as simulator:
+                simulator.constants_follow = request["backend"] == "torchscript"
+                results = structure.tensors_of(runner(method, inputs))
             for index, result in enumerate(results):
                 if (found := simulator.device_of(result)) != device and (result.ndim or isinstance(result, Placed)):
                     raise RuntimeError(f"output {index} is on {found}, and the file was loaded onto {device}")
-                outputs[f"{number}/{index}"] = getattr(result, "values_on_host", result)
-            errors.append(None)
+            answers.append([getattr(result, "values_on_host", result).clone() for result in results])
         except Exception as error:
-            errors.append(brief(error))
-    Path(request["outputs"]).write_bytes(tensor_files.encode(outputs))
-    return {"errors": errors}
+            answers.append(brief(error))
+    torch.save(answers, request["exchange"])
 
 
 def main() -> None:
@@ -157,12 +156,12 @@ def main() -> None:
         torch.cuda._lazy_init = lambda: None
         torch._C._ensureCUDADeviceGuardSet()
     for line in sys.stdin:
-        request = json.loads(line)
         try:
-            reply = _serve(request)
+            _serve(json.loads(line))
+            failure = None
         except Exception as error:
-            reply = {"unavailable": brief(error)}
-        print(json.dumps(reply), file=replies, flush=True)
+            failure = brief(error)
+        print(json.dumps(failure), file=replies, flush=True)
 
 
 if __name__ == "__main__":

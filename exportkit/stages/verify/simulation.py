@@ -11,10 +11,11 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from exportkit.artifact import tensor_files
+from exportkit import _torch
 
 # Not cuda:0, which is the one that files get pinned to.
 DEVICE = "cuda:3" if torch.backends.cuda.is_built() else "meta"
@@ -53,30 +54,22 @@ def _stop() -> None:
 
 
 def run(
-    backend: str, file: Path, calls: Sequence[tuple[str, Sequence[torch.Tensor]]]
+    backend: str, file: Path, calls: Sequence[tuple[str, Sequence[Any]]], device: str = DEVICE
 ) -> list[list[torch.Tensor] | str]:
-    """For each (method, inputs): the outputs, or the error."""
+    """For each (method, arguments): the flat outputs, or the error. On "cpu", every device counts as the CPU."""
     with _lock, tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
-        inputs, outputs = Path(folder, "inputs"), Path(folder, "outputs")
-        flat = {f"{n}/{index}": tensor for n, (_, tensors) in enumerate(calls) for index, tensor in enumerate(tensors)}
-        inputs.write_bytes(tensor_files.encode(flat))
-        request = {
-            **{"backend": backend, "file": str(file), "device": DEVICE, "inputs": str(inputs), "outputs": str(outputs)},
-            "calls": [(method, len(tensors)) for method, tensors in calls],
-        }
+        exchange = Path(folder, "tensors")
+        torch.save(_torch.tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), list(calls)), exchange)
+        request = {"backend": backend, "file": str(file), "device": device, "exchange": str(exchange)}
         child = warm_up()
         try:
             print(json.dumps(request), file=child.stdin, flush=True)
-            reply = json.loads(child.stdout.readline())  # type: ignore[union-attr]
+            failure = json.loads(child.stdout.readline())  # type: ignore[union-attr]
         except BaseException as error:
             _stop()  # its next reply would answer this request
             if isinstance(error, (OSError, ValueError)):
                 raise Unavailable("the simulator's process ended") from error
             raise
-        if "unavailable" in reply:
-            raise Unavailable(reply["unavailable"])
-        results = tensor_files.read(outputs)
-    return [
-        error or [results[f"{number}/{index}"] for index in range(sum(key.startswith(f"{number}/") for key in results))]
-        for number, error in enumerate(reply["errors"])
-    ]
+        if failure:
+            raise Unavailable(failure)
+        return torch.load(exchange, weights_only=True)

@@ -15,6 +15,7 @@ from exportkit.artifact.report import Check
 from exportkit.backend import Backend
 from exportkit.console import log, progress
 from exportkit.errors import ArtifactError, VerifyError, brief
+from exportkit.graph import interpreter
 from exportkit.graph.program import Program
 from exportkit.stages import precision as precisions
 from exportkit.stages.prepare.snapshot import seeded
@@ -48,8 +49,9 @@ def _ask_file(replica: Replica, probe: Probe) -> Tensors:
 
 
 class _Checker:
-    def __init__(self, manifest: Manifest, options: Verify, precision: torch.dtype | None) -> None:
+    def __init__(self, program: Program, manifest: Manifest, options: Verify, precision: torch.dtype | None) -> None:
         self.report, self.options, self.precision = manifest.report, options, precision
+        self.program = program
         self.failures: list[tuple[Check, Probe | None, torch.device | None]] = []
 
     def note(self, check: Check, probe: Probe | None = None, device: torch.device | None = None) -> None:
@@ -69,6 +71,16 @@ class _Checker:
             return Check(probe.name, label, "not run", "the model's own result is NaN here")
         return Check(probe.name, label, status, comparison.detail, comparison.error)
 
+    def _limit_of_the_graph(self, probe: Probe) -> str | None:
+        """An extreme probe may break an assumption on sizes that only a run can check. A refusal is then right."""
+        if not (probe.wild or probe.tiny) or probe.method.signature.state:
+            return None
+        try:
+            interpreter.run(self.program.methods[probe.entry.name].graph, self.program.weights, probe.calls[0])
+        except Exception as error:
+            return str(error).partition("exportkit: ")[2] or None
+        return None
+
     def on_device(self, replica: Replica, probes: Sequence[Probe]) -> list[tuple[Probe, Tensors]]:
         """All calls come before all comparisons, so a result that a later call overwrites is caught."""
         label, results = str(replica.device), []
@@ -78,6 +90,8 @@ class _Checker:
             except Exception as error:
                 if is_out_of_memory(error, replica.device):
                     self.note(Check(probe.name, label, "not run", "out of memory"))
+                elif probe.must_run and (reason := self._limit_of_the_graph(probe)):
+                    self.note(Check(probe.name, label, "not run", f"the file refuses it: {reason}"))
                 elif probe.must_run:
                     self.note(
                         Check(probe.name, label, "failed", f"the file raises {brief(error)}"), probe, replica.device
@@ -145,7 +159,7 @@ def cross_check(
         report.checks.append(Check("all", "all", "not run", "verify=False"))
         return
     precision = precisions.DTYPES.get(precision_name or "")
-    checker, probes = _Checker(manifest, options, precision), captured.plan.probes
+    checker, probes = _Checker(program, manifest, options, precision), captured.plan.probes
     for check in (*captured.reference_checks, *captured.plan.dropped):
         checker.note(check)
     if all(not probe.other_structure and all(w.numel() and w.isnan().all() for w in probe.want) for probe in probes):

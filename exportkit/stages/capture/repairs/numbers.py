@@ -1,12 +1,13 @@
 """Keeps sizes and values symbolic where Python would turn them into plain numbers.
 
 `len()`, `int()`, `float()` and `math.sqrt()` must return real numbers, so no override on a tensor can help. They are
-shadowed in the globals of the code that calls them: `len` always, the others once a trace has shown the need.
+shadowed in the globals of the code that calls them: `len`, `min` and `max` always, the others once a trace has shown the need.
 """
 
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -15,12 +16,23 @@ from typing import Any
 
 import torch
 
-from exportkit import _torch, source
+from exportkit import _torch, user_code
 from exportkit.patching import Namespace, bound, patched, substituted
 
 
 def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+def _extreme(name: str, pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        values = list(args[0]) if len(args) == 1 else list(args)
+        symbolic = any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in values)
+        if symbolic and not kwargs and all(isinstance(value, (int, float, *_torch.SYMBOLIC)) for value in values):
+            return functools.reduce(pairwise, values)
+        return getattr(builtins, name)(*([values] if len(args) == 1 else values), **kwargs)
+
+    return extreme
 
 
 class _Shadow(type):
@@ -49,8 +61,8 @@ class _Shadow(type):
         return hash(cls.plain)
 
 
-_SHADOWS = {
-    "len": _len,
+_ALWAYS = {"len": _len, "min": _extreme("min", torch.sym_min), "max": _extreme("max", torch.sym_max)}
+_SHADOWS = _ALWAYS | {
     "int": _Shadow("int", (int,), {"plain": int, "symbolic": torch.SymInt, "convert": staticmethod(torch.sym_int)}),
     "float": _Shadow(
         "float", (float,), {"plain": float, "symbolic": torch.SymFloat, "convert": staticmethod(torch.sym_float)}
@@ -77,7 +89,7 @@ class SymbolicNumbers:
     def _watched(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
             caller = sys._getframe(1)
-            if source.is_users(caller.f_code.co_filename):
+            if user_code.is_users(caller.f_code.co_filename):
                 self._seen[id(caller.f_globals)] = caller.f_globals
             return original(value)
 
@@ -91,7 +103,7 @@ class SymbolicNumbers:
         def hashed(size: torch.SymInt) -> int:
             # A cache keyed by shape then misses, so the trace holds the code that fills it.
             asked_by = sys._getframe(1)
-            mine = source.is_users(asked_by.f_code.co_filename) and "einops" not in asked_by.f_code.co_filename
+            mine = user_code.is_users(asked_by.f_code.co_filename) and "einops" not in asked_by.f_code.co_filename
             return hash((id(size.node.shape_env), str(size))) if mine else plain_hash(size)
 
         with ExitStack() as stack:
@@ -103,7 +115,7 @@ class SymbolicNumbers:
             if shadowed:
                 stack.enter_context(substituted([(math, "sqrt", _sqrt)], shadowed))
             for namespace in [*self._models, *shadowed]:
-                for name in _SHADOWS if id(namespace) in self._shadowed else ["len"]:
+                for name in _SHADOWS if id(namespace) in self._shadowed else _ALWAYS:
                     if namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]:
                         stack.enter_context(bound(namespace, name, _SHADOWS[name]))
             yield
@@ -119,7 +131,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.__len__, torch.Tensor.__int__, torch.Tensor.__float__):
             frame: Any = sys._getframe()
-            while frame and not source.is_users(frame.f_code.co_filename):
+            while frame and not user_code.is_users(frame.f_code.co_filename):
                 frame = frame.f_back
             if frame:
                 self._seen[id(frame.f_globals)] = frame.f_globals

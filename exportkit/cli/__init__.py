@@ -1,0 +1,193 @@
+"""The command line. Commands import torch only when they need it."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import exportkit
+from exportkit import console, sources, specs
+from exportkit.errors import ExportError, InputError
+
+app = typer.Typer(
+    help="Export a PyTorch model as training left it: a checked file, or a clear error.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Argument(help="file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", help="One input: float32[2,3,224,224], mask=bool[2,16], int64[2,length=16]:0..999, or a tensor file."),
+]
+Init = Annotated[list[str] | None, typer.Option(help="KEY=VALUE, passed to the factory.")]
+Weights = Annotated[Path | None, typer.Option("--weights", "-w", help="A checkpoint to load into the model.")]
+Devices = Annotated[list[str] | None, typer.Option("--device", help="Check on this device. Default: the CPU and every GPU.")]
+ReportFile = Annotated[Path | None, typer.Option("--report", help="Also save the report, as .html or .json.")]
+
+
+def assignments(texts: list[str] | None) -> dict[str, Any]:
+    values = {}
+    for text in texts or ():
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not (equals and key.isidentifier()):
+            raise InputError(f"{text!r} is not of the form KEY=VALUE.")
+        try:
+            values[key] = ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(value.lower(), value))
+        except (ValueError, SyntaxError):
+            values[key] = value
+    return values
+
+
+def build_model(
+    name: str, init: list[str] | None, weights: Path | None, key: str | None = None, allow_pickle: bool = False
+) -> Any:
+    source, arguments = sources.parse(name), assignments(init)
+    if weights:
+        specs.existing_path(str(weights), Path())
+    console.progress(f"building {name}")
+    with console.quiet(), console.muted_stderr():
+        model = sources.build(source, arguments, pretrained=weights is None)
+    return exportkit.load_weights(model, weights, key=key, allow_pickle=allow_pickle) if weights else model
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(exportkit.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def export(
+    model: Model,
+    inputs: Inputs = None,
+    out: Annotated[Path | None, typer.Option("--out", "--output", "-o", help="The file to write. Default: model.<suffix>.")] = None,
+    backend: Annotated[str | None, typer.Option("--backend", "-b", help="Default: by the file's suffix, else onnx.")] = None,
+    init: Init = None,
+    weights: Weights = None,
+    weights_key: Annotated[str | None, typer.Option(help="The place of the weights in the checkpoint, such as ema.")] = None,
+    allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Trust a whole pickled model; it can run code.")] = False,
+    method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
+    precision: Annotated[str | None, typer.Option(help="The precision to compute in. Default: the model's.")] = None,
+    option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one of the backend's own options.")] = None,
+    verify: Annotated[bool, typer.Option(help="Check the file against the model.")] = True,
+    devices: Devices = None,
+    report: ReportFile = None,
+    log: Annotated[Path | None, typer.Option(help="Write torch's warnings and graph dumps to this file.")] = None,
+) -> None:
+    """Export a model, and check the file against it."""
+    from exportkit.backend import find_backend, options_from
+
+    parsed = [specs.parse(text) for text in inputs or ()]
+    if report and report.suffix.lower() not in (".html", ".json"):
+        raise InputError(f"A report is saved as .json or .html, not as {report}.")
+    with console.debug_log(log) if log else nullcontext(), console.showing_progress():
+        chosen = find_backend(backend, out)
+        options = options_from(chosen, assignments(option))
+        built = build_model(model, init, weights, weights_key, allow_pickle)
+        call, shapes = specs.make_call(parsed) if parsed or method else (None, None)
+        try:
+            artifact = exportkit.export(
+                built,
+                backend=chosen,
+                path=out or Path("model" + chosen.suffix),
+                examples=[call] if call and not method else None,
+                methods={method: [call]} if method else None,
+                dynamic_shapes=shapes,
+                precision=precision,
+                verify=verify and exportkit.Verify(devices, layers=report is not None),
+                options=options,
+            )
+        except exportkit.VerifyError as error:
+            if report and error.report:
+                error.report.save(report)
+            raise
+    print(artifact.report)
+    for name, file in artifact.manifest.files.items():
+        print(f"  wrote    {(out or Path()).parent / name} ({_size(file.size)})")
+    if report:
+        artifact.report.save(report)
+
+
+def _size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+@app.command()
+def inspect(
+    file: Path, as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False, report: ReportFile = None
+) -> None:
+    """Show an artifact's inputs, valid shapes, versions and checks."""
+    from exportkit.artifact.manifest import manifest_path, read_manifest
+    from exportkit.stages.commit import finish_pending
+
+    file = file.absolute().with_suffix("") if file.suffix == ".json" else file.absolute()
+    finish_pending(file)
+    if not (file.name and manifest_path(file).exists()):
+        raise InputError(f"{file} has no manifest ({file.name}.json)." if file.is_file() else f"{file} is not a file.")
+    manifest = read_manifest(file)
+    if report:
+        manifest.report.save(report)
+    if as_json:
+        print(manifest.to_json().decode())
+        return
+    print(manifest.report)
+    print("  written  by " + ", ".join(f"{name} {version}" for name, version in manifest.versions.items()))
+    for name, record in manifest.files.items():
+        size = file.with_name(name).stat().st_size if file.with_name(name).is_file() else None
+        state = "" if size == record.size else ", MISSING" if size is None else f", CHANGED to {size} bytes"
+        print(f"  file     {name} ({_size(record.size)}{state})")
+
+
+@app.command()
+def verify(
+    file: Path,
+    devices: Devices = None,
+    model: Annotated[str | None, typer.Option(help="Compare with this model in place of the stored answers.")] = None,
+    init: Init = None,
+    weights: Weights = None,
+    report: ReportFile = None,
+) -> None:
+    """Check an artifact again on this machine's devices."""
+    with console.showing_progress():
+        result = exportkit.verify(file, model and build_model(model, init, weights), options=exportkit.Verify(devices))
+    print(result)
+    if report:
+        result.save(report)
+    if result.status != "passed":
+        raise typer.Exit(1)
+
+
+@app.command()
+def unpin(source: Path, destination: Path, inputs: Inputs = None) -> None:
+    """Free a traced TorchScript file from its device. With inputs, the result is checked."""
+    call = specs.make_call([specs.parse(text) for text in inputs])[0] if inputs else None
+    if call and call.kwargs:
+        raise InputError("unpin takes the inputs in order, without names.")
+    with console.showing_progress():
+        result = exportkit.unpin(source, destination, call and call.args)
+    print(f"{result}\n  wrote    {destination}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="exportkit")
+    except (ExportError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

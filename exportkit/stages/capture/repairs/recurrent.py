@@ -1,0 +1,74 @@
+"""Operators whose own shape functions fix a size or are missing. A twin with a better one is traced in their place,
+and `unpack` puts the real operator back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from exportkit import _torch
+
+aten = torch.ops.aten
+ORIGINALS: dict[Any, Any] = {}
+_TWINS: dict[Any, Any] = {}
+_library = torch.library.Library("exportkit", "FRAGMENT")
+
+
+def _twin(original: Any, shapes: Callable[..., Any]) -> None:
+    name, schema = str(original).replace(".", "_"), str(_torch.schema(original))
+    _library.define(name + schema[schema.index("(") :])
+    torch.library.register_fake(f"exportkit::{name}", shapes, lib=_library)
+    _TWINS[original] = getattr(torch.ops.exportkit, name).default
+    ORIGINALS[_TWINS[original]] = original
+
+
+def _recurrent(x: torch.Tensor, state: Any, weights: Any, biased: bool, layers: int, dropout: float, train: bool, both_ways: bool, *_: Any) -> Any:
+    states = state if isinstance(state, (list, tuple)) else [state]
+    return x.new_empty(*x.shape[:-1], states[0].shape[-1] * (1 + both_ways)), *map(torch.empty_like, states)
+
+
+def _packed(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+    elements, steps = (torch.library.get_ctx().new_dynamic_size(min=1) for _ in range(2))
+    return x.new_empty(elements, *x.shape[2:]), lengths.new_empty(steps)
+
+
+def _padded(data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, value: Any, length: Any) -> Any:
+    rows = getattr(batch_sizes, "rows", None)
+    rows = torch.library.get_ctx().new_dynamic_size(min=1) if rows is None else rows
+    return data.new_empty(*((rows, length) if batch_first else (length, rows)), *data.shape[1:]), batch_sizes.new_empty(rows)
+
+
+_LAYERS = {torch.lstm: aten.lstm, torch.gru: aten.gru, torch.rnn_tanh: aten.rnn_tanh, torch.rnn_relu: aten.rnn_relu}
+for _family in _LAYERS.values():
+    _twin(_family.input, _recurrent)
+    _twin(_family.data, lambda x, batch_sizes, *rest: _recurrent(x, *rest))
+_twin(aten._pack_padded_sequence.default, _packed)
+_twin(aten._pad_packed_sequence.default, _padded)
+
+
+class RecurrentLayers(TorchFunctionMode):
+    """torch's shape function for an RNN steps through time, which fixes the length."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LAYERS and not kwargs:
+            return _TWINS[_LAYERS[func].data if isinstance(args[3], (list, tuple)) else _LAYERS[func].input](*args)
+        if func is torch._pack_padded_sequence:
+            data, batch_sizes = _TWINS[aten._pack_padded_sequence.default](*args)
+            batch_sizes.rows = args[1].shape[0]
+            return data, batch_sizes
+        if func is torch._pad_packed_sequence:
+            return _TWINS[aten._pad_packed_sequence.default](*args)
+        if func is torch.Tensor.__getitem__ and hasattr(args[0], "rows") and type(args[1]) is int and args[1] == 0:
+            return args[0].rows  # every sequence is present at the first step
+        return func(*args, **kwargs or {})
+
+
+def substitutes() -> list[tuple[Any, str, Any]]:
+    def unless_packed(check: Callable[..., None]) -> Callable[..., None]:
+        """The check calls int() on the batch size."""
+        return lambda self, x, hidden, batch_sizes: check(self, x, hidden, None) if batch_sizes is None else None
+
+    return [(cls, "check_forward_args", unless_packed(cls.check_forward_args)) for cls in (torch.nn.RNNBase, torch.nn.LSTM)]

@@ -1,0 +1,178 @@
+"""`unpin`: frees a TorchScript file from the device that it was traced on. It needs neither source nor a GPU."""
+
+from __future__ import annotations
+
+import functools
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exportkit import _torch, console, structure
+from exportkit.artifact.loaded import PathLike, as_path
+from exportkit.artifact.manifest import manifest_path
+from exportkit.artifact.report import Check, Report
+from exportkit.errors import ArtifactError, InputError, VerifyError, brief
+from exportkit.native import open_with_operators
+from exportkit.stages import commit
+from exportkit.stages.passes.lift_devices import HOST_OPERANDS
+from exportkit.stages.prepare.snapshot import seeded
+from exportkit.stages.verify import simulation
+from exportkit.stages.verify.compare import compare
+from exportkit.stages.verify.options import Verify
+from exportkit.stages.verify.reference import full_float32
+from exportkit.stages.verify.stage import devices_to_check, is_out_of_memory
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in list(block.nodes()):
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _pinned_device(node: Any) -> str | None:
+    """The device that a node names outright."""
+    if node.kind() == "aten::cuda":
+        return "cuda"
+    if node.kind() in ("prim::Constant", "prim::GetAttr", "aten::device") and str(node.output().type()) == "Device":
+        return str(node.output().toIValue() or "a stored device")
+    return None
+
+
+def _host_operand(node: Any) -> int | None:
+    if not (name := HOST_OPERANDS.get(node.kind().removeprefix("aten::"))):
+        return None
+    names = [argument.name for argument in _torch.parse_schema(node.schema()).arguments]
+    return names.index(name) if name in names else None
+
+
+def _is_meant_for_host(use: Any) -> bool:
+    """A `.cpu()` whose result goes only to operands that must be on the host."""
+    uses = use.user.output().uses() if use.user.kind() == "aten::to" else []
+    return bool(uses) and all(_host_operand(later.user) == later.offset for later in uses)
+
+
+def _own_device(graph: Any, module: Any) -> Any:
+    """A value for the device of the module's weights, or else of the method's first tensor."""
+    value, *arguments = graph.inputs()
+    if name := next((name for name, _ in (*module.named_parameters(), *module.named_buffers())), None):
+        for part in name.split("."):
+            module = getattr(module, part)
+            node = graph.insertNode(graph.create("prim::GetAttr", [value]).s_("name", part))
+            value = node.output().setType(_torch.script_type(module))
+    else:
+        tensors = (argument for argument in arguments if argument.type().kind() == "TensorType")
+        value = next(tensors, None) or graph.insertConstant(torch.empty(0))  # constants follow map_location
+    return graph.insert("prim::device", [value])
+
+
+def _rewrite(method: Any, module: Any) -> list[str]:
+    if not any(_pinned_device(node) or _host_operand(node) is not None for node in _nodes(method.inlined_graph)):
+        return []
+    graph, lifted = method.graph, []
+    _torch.inline_script(graph)  # so that submodules without weights use their owner's device
+    nodes = list(_nodes(graph))
+    with graph.insert_point_guard(nodes[0]):
+        device = _own_device(graph, module)
+    for node in nodes:
+        if (pinned := _pinned_device(node)) and node.kind() == "aten::cuda":
+            with graph.insert_point_guard(node):
+                node.output().replaceAllUsesWith(graph.insert("aten::to", [node.inputsAt(0), device]))
+            node.destroy()
+            lifted.append(pinned)
+            continue
+        for use in node.output().uses() if pinned else ():
+            if not (pinned == "cpu" and _is_meant_for_host(use)):
+                use.user.replaceInput(use.offset, device)
+                lifted.append(pinned)
+        if (position := _host_operand(node)) is not None:  # map_location moves constants, host operands among them
+            with graph.insert_point_guard(node):
+                node.replaceInput(position, graph.insert("aten::cpu", [node.inputsAt(position)]))
+    _torch.drop_dead_script(graph)
+    return list(filter(None, lifted))
+
+
+def _read(source: Path) -> tuple[Any, dict[str, Any]]:
+    try:
+        with zipfile.ZipFile(source) as archive:
+            names = {name.partition("/")[2]: name for name in archive.namelist()}
+            if "constants.pkl" not in names:
+                raise ArtifactError(f"{source} is not a TorchScript file.", fix="for a checkpoint, use load_weights and export.")
+            extra = {key.removeprefix("extra/"): archive.read(name) for key, name in names.items() if key.startswith("extra/")}
+        return open_with_operators(lambda: torch.jit.load(source, map_location="cpu")), extra
+    except (OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
+        raise ArtifactError(f"{source} cannot be read as TorchScript: {brief(error)}") from error
+
+
+def _refuse_leftovers(file: Path) -> None:
+    with zipfile.ZipFile(file) as archive:
+        for name in (name for name in archive.namelist() if name.endswith(".py")):
+            if found := re.search(rb'torch\.device\("cuda[^"]*"\)|torch\.cuda\(', archive.read(name)):
+                raise ArtifactError(f"{found[0].decode()} in {name.partition('/')[2]} is outside any method, and cannot be lifted.")
+
+
+def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report: Report) -> None:
+    """The reference is the source file itself, with every device that it names taken to be the CPU."""
+
+    def note(method: str, label: str, got: Any, want: Any) -> None:
+        comparison = None if isinstance(got, str) else compare(got, want)
+        status = "passed" if comparison and comparison.agrees else "failed"
+        report.checks.append(Check(method, label, status, *([comparison.detail, comparison.error] if comparison else [got])))  # type: ignore[arg-type, list-item]
+
+    try:
+        wanted = simulation.run("torchscript", source, calls, device="cpu")
+        simulated = simulation.run("torchscript", result, calls)
+    except simulation.Unavailable as error:
+        raise VerifyError(f"The check cannot run: {error}.", fix="leave the inputs out to write the file unchecked.") from error
+    for (method, inputs), want, got in zip(calls, wanted, simulated, strict=True):
+        if isinstance(want, str):
+            raise InputError(f"{source.name} itself fails on the inputs for {method}: {want}")
+        note(method, simulation.LABEL, got, want)
+        for device in devices_to_check(Verify()):
+            try:
+                module = torch.jit.load(result, map_location=device)
+                moved = _torch.tree_map_only(torch.Tensor, functools.partial(torch.Tensor.to, device=device, copy=True), inputs)
+                with seeded(), full_float32(), torch.no_grad():
+                    note(method, str(device), [t.cpu() for t in structure.tensors_of(getattr(module, method)(*moved))], want)
+            except RuntimeError as error:
+                short = is_out_of_memory(error, device)
+                report.checks.append(Check(method, str(device), "not run" if short else "failed", brief(error)))
+    if failed := next((check for check in report.checks if check.status == "failed"), None):
+        failure = VerifyError(f"The rewritten file is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+        failure.report = report
+        raise failure
+
+
+def unpin(source: PathLike, destination: PathLike, inputs: Any = None) -> Report:
+    """Rewrite a TorchScript file so that all its methods follow `map_location`.
+
+    Args:
+        source: The pinned file, which stays as it is.
+        destination: The new file. Its weights are stored for the CPU.
+        inputs: To check the result: a tensor or tuple for `forward`, or a dict of those by method name.
+    """
+    old, new = as_path(source), as_path(destination)
+    if new.exists() and old.exists() and new.samefile(old):
+        raise InputError("The destination is the source file.", fix="name a new file.")
+    if manifest_path(new).exists():
+        raise InputError(f"{new} is an exported artifact, whose manifest would no longer fit.", fix="name a new file.")
+    by_method = {} if inputs is None else inputs if isinstance(inputs, Mapping) else {"forward": inputs}
+    calls = [(name, given if isinstance(given, tuple) else (given,)) for name, given in by_method.items()]
+    report = Report("torchscript", checks=[] if calls else [Check("all", "all", "not run", "no inputs were given")])
+    with console.quiet():
+        module, extra = _read(old)
+        for path, part in module.named_modules():
+            for name, method in _torch.script_methods(part).items():
+                report.lifted += [f"{device} in {path}.{name}".replace(" .", " ") for device in dict.fromkeys(_rewrite(method, part))]
+        with commit.staging(new) as staged:
+            with staged.open("wb") as file:
+                torch.jit.save(module, file, _extra_files=extra)
+            _refuse_leftovers(staged)
+            if calls:
+                _check(old, staged, calls, report)
+            staged.replace(new)
+    return report
