@@ -105,12 +105,6 @@ def retyped(fake: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return run_fake(torch.ops.aten.empty_like.default, (fake,), {"dtype": dtype})
 
 
-def fake_like(tensor: torch.Tensor, sibling: Any) -> torch.Tensor:
-    """A stand-in for a real tensor, in the fake mode of `sibling`."""
-    with _faking(sibling):
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
-
-
 def _symbolic(expr: Any, env: Any, kind: type) -> Any:
     from torch.fx.experimental.sym_node import _NO_HINT, SymNode
 
@@ -270,7 +264,9 @@ def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list
     with (
         size_oblivious(),
         # By default this older call takes a data-dependent size, such as that of NMS, to be 2 or more.
-        patched(FakeImplCtx, "create_unbacked_symint", lambda self, min=0, max=None: self.new_dynamic_size(min=0, max=max)),
+        patched(
+            FakeImplCtx, "create_unbacked_symint", lambda self, min=0, max=None: self.new_dynamic_size(min=0, max=max)
+        ),
         patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         patched(_trace, "apply_runtime_assertion_pass", unchanged),
         patched(replace_autocast_with_hop_pass, "replace_autocast_with_hop_pass", unchanged),
@@ -409,11 +405,13 @@ def library_rules(target: Any) -> list[Callable[..., Any]]:
     """torch's own ways to write an operator in simpler ones: its composite kernel, then its decomposition."""
     from torch._decomp import decomposition_table
 
-    composite = [target.decompose] if isinstance(target, Operator) and target._can_decompose() else []
+    composite = [target] if isinstance(target, Operator) and target._can_decompose() else []
     return composite + ([decomposition_table[target]] if target in decomposition_table else [])
 
 
-def trace_alone(function: Callable[..., Any], values: Sequence[Any]) -> tuple[torch.fx.GraphModule, Assumptions]:
+def trace_alone(
+    function: Callable[..., Any], values: Sequence[Any], open_composites: bool
+) -> tuple[torch.fx.GraphModule, Assumptions]:
     """Trace a function of fake tensors and symbolic numbers with fresh symbols, so that new guards stand out."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -434,6 +432,8 @@ def trace_alone(function: Callable[..., Any], values: Sequence[Any]) -> tuple[to
             return torch.empty([fresh(size) for size in value.shape], dtype=value.dtype)
         if isinstance(value, torch.SymInt):
             return fresh(value)
+        if value is None:  # the symbolic device
+            return None
         return env.create_unbacked_symfloat() if isinstance(value, torch.SymFloat) else env.create_unbacked_symbool()
 
     with mode, size_oblivious(), torch.no_grad():
@@ -446,7 +446,7 @@ def trace_alone(function: Callable[..., Any], values: Sequence[Any]) -> tuple[to
             if isinstance(value, torch.SymInt) and value.node._expr not in assumptions.symbols
         }
         with torch._dispatch.python.enable_python_dispatcher():
-            return make_fx(function, pre_dispatch=True)(*inputs), assumptions
+            return make_fx(function, pre_dispatch=not open_composites)(*inputs), assumptions
 
 
 def _infinity() -> Any:
@@ -455,30 +455,56 @@ def _infinity() -> Any:
     return int_oo
 
 
-def _verifier() -> Any:
-    from torch._export.verifier import TrainingIRVerifier
+class Restater:
+    """Restates values from several traces in one fake mode, with a plain symbol for each distinct size.
 
-    return TrainingIRVerifier
+    torch requires the one mode, and its loader fails on some of the formulas that tracing leaves in sizes.
+    """
 
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._mode, self._names = _fresh_mode(), names
+        self._sizes: dict[str, Any] = {}
+        self._tensors: dict[Any, Any] = {}
 
-def assemble(module: torch.fx.GraphModule, signature: Any, state: dict[str, Any], call: Any) -> Any:
-    from torch.export import ExportedProgram, ModuleCallEntry
-    from torch.utils._sympy.value_ranges import ValueRanges
+    def _size(self, size: Any) -> Any:
+        if isinstance(expr := expression(size), int):
+            return expr
+        if (name := self._names.get(str(expr), str(expr))) not in self._sizes:
+            self._sizes[name] = _fresh_size(
+                self._mode.shape_env, f"size{len(self._sizes)}", max(size.node.hint or 0, 2)
+            )
+        return self._sizes[name]
 
-    # Our own guards state the valid sizes; these ranges only keep the loader from assuming "2 or more".
-    ranges = {}
-    for part in module.modules():
-        for node in part.graph.nodes:  # type: ignore[union-attr]
-            for value in tree_leaves(node.meta.get("val")):
-                for size in value.shape if isinstance(value, torch.Tensor) else [value]:
-                    for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
-                        known = size.node.shape_env.var_to_range.get(symbol)
-                        if symbol.is_integer:
-                            ranges[symbol] = ValueRanges(-_infinity() if known and known.lower < 0 else 0, _infinity())
-    # Our nodes' values come from several traces, whose guards are in the graph already.
-    with patched(sys.modules[ExportedProgram.__module__], "_convert_guards_to_code", lambda _: []):
+    def __call__(self, value: Any) -> Any:
+        import sympy
+
+        if isinstance(value, (list, tuple)):
+            return type(value)(map(self, value)) if type(value) in (list, tuple) else tuple(map(self, value))
+        if isinstance(value, torch.Tensor):
+            sizes = list(map(self._size, value.shape))
+            if (key := (value.dtype, *map(expression, sizes))) not in self._tensors:
+                with self._mode, size_oblivious():
+                    self._tensors[key] = torch.empty(sizes, dtype=value.dtype)
+            return self._tensors[key]
+        if isinstance(value, (torch.SymBool, torch.SymFloat)):
+            kind = bool if isinstance(value, torch.SymBool) else float
+            return _symbolic(sympy.true if kind is bool else sympy.Float(2), self._mode.shape_env, kind)
+        if isinstance(value, torch.SymInt):
+            size = self._size(value)
+            return _symbolic(sympy.Integer(size), self._mode.shape_env, int) if isinstance(size, int) else size
+        return value
+
+    def program(self, module: torch.fx.GraphModule, signature: Any, state: dict[str, Any], call: Any) -> Any:
+        from torch._export.verifier import TrainingIRVerifier
+        from torch.export import ExportedProgram, ModuleCallEntry
+        from torch.utils._sympy.value_ranges import ValueRanges
+
+        for node in (node for part in module.modules() for node in part.graph.nodes if "val" in node.meta):  # type: ignore[union-attr]
+            node.meta["val"] = self(node.meta["val"])
+        # Our own guards state the valid sizes; these ranges only keep the loader from assuming "2 or more".
+        ranges = {size.node.expr: ValueRanges(0, _infinity()) for size in self._sizes.values()}
         entries = [ModuleCallEntry("", call)]
-        return ExportedProgram(module, module.graph, signature, state, ranges, entries, verifiers=[_verifier()])
+        return ExportedProgram(module, module.graph, signature, state, ranges, entries, verifiers=[TrainingIRVerifier])
 
 
 parse_schema = torch._C.parse_schema

@@ -93,7 +93,9 @@ def options_from(backend: Backend, values: Mapping[str, Any]) -> Any:
         return None
     known = [option.name for option in fields(backend.options_type)] if backend.options_type else []
     for name in values.keys() - set(known):
-        raise InputError(f"The {backend.name} backend has no option {name!r}.", fix=suggestion(name, known) if known else None)
+        raise InputError(
+            f"The {backend.name} backend has no option {name!r}.", fix=suggestion(name, known) if known else None
+        )
     try:
         types = get_type_hints(backend.options_type)
         return backend.options_type(**{name: msgspec.convert(value, types[name]) for name, value in values.items()})  # type: ignore[misc]

@@ -44,7 +44,9 @@ def parse(text: str, folder: Path = Path()) -> InputSpec:
     parts = match[2].strip().removesuffix(",").split(",") if match[2].strip() else []
     dims = [re.fullmatch(r"\s*(?:([A-Za-z_]\w*)\s*=\s*)?(\d{1,12})\s*", part, re.ASCII) for part in parts]
     if not all(dims):
-        raise InputError(f"A size in the input {text!r} is not a whole number.", fix="write 2, or batch=2 for a free dim.")
+        raise InputError(
+            f"A size in the input {text!r} is not a whole number.", fix="write 2, or batch=2 for a free dim."
+        )
     shape = tuple(int(dim[2]) for dim in dims if dim)
     if len(shape) > MAX_DIMS or math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
         raise InputError(f"The input {text!r} has more than {MAX_DIMS} dims or 2**30 elements.")
@@ -93,7 +95,9 @@ def _random(spec: InputSpec, generator: Any) -> Any:
         low, high = spec.bounds or (0, 255 if dtype == torch.uint8 else 1)
         return torch.randint(int(low), int(high) + 1, spec.shape, generator=generator).to(dtype)
     if spec.bounds:
-        return (torch.rand(spec.shape, generator=generator) * (spec.bounds[1] - spec.bounds[0]) + spec.bounds[0]).to(dtype)
+        return (torch.rand(spec.shape, generator=generator) * (spec.bounds[1] - spec.bounds[0]) + spec.bounds[0]).to(
+            dtype
+        )
     return torch.randn(spec.shape, generator=generator, dtype=dtype)
 
 

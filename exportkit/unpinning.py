@@ -101,8 +101,14 @@ def _read(source: Path) -> tuple[Any, dict[str, Any]]:
         with zipfile.ZipFile(source) as archive:
             names = {name.partition("/")[2]: name for name in archive.namelist()}
             if "constants.pkl" not in names:
-                raise ArtifactError(f"{source} is not a TorchScript file.", fix="for a checkpoint, use load_weights and export.")
-            extra = {key.removeprefix("extra/"): archive.read(name) for key, name in names.items() if key.startswith("extra/")}
+                raise ArtifactError(
+                    f"{source} is not a TorchScript file.", fix="for a checkpoint, use load_weights and export."
+                )
+            extra = {
+                key.removeprefix("extra/"): archive.read(name)
+                for key, name in names.items()
+                if key.startswith("extra/")
+            }
         return open_with_operators(lambda: torch.jit.load(source, map_location="cpu")), extra
     except (OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
         raise ArtifactError(f"{source} cannot be read as TorchScript: {brief(error)}") from error
@@ -112,7 +118,9 @@ def _refuse_leftovers(file: Path) -> None:
     with zipfile.ZipFile(file) as archive:
         for name in (name for name in archive.namelist() if name.endswith(".py")):
             if found := re.search(rb'torch\.device\("cuda[^"]*"\)|torch\.cuda\(', archive.read(name)):
-                raise ArtifactError(f"{found[0].decode()} in {name.partition('/')[2]} is outside any method, and cannot be lifted.")
+                raise ArtifactError(
+                    f"{found[0].decode()} in {name.partition('/')[2]} is outside any method, and cannot be lifted."
+                )
 
 
 def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report: Report) -> None:
@@ -121,13 +129,17 @@ def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report:
     def note(method: str, label: str, got: Any, want: Any) -> None:
         comparison = None if isinstance(got, str) else compare(got, want)
         status = "passed" if comparison and comparison.agrees else "failed"
-        report.checks.append(Check(method, label, status, *([comparison.detail, comparison.error] if comparison else [got])))  # type: ignore[arg-type, list-item]
+        report.checks.append(
+            Check(method, label, status, *([comparison.detail, comparison.error] if comparison else [got]))
+        )  # type: ignore[arg-type, list-item]
 
     try:
         wanted = simulation.run("torchscript", source, calls, device="cpu")
         simulated = simulation.run("torchscript", result, calls)
     except simulation.Unavailable as error:
-        raise VerifyError(f"The check cannot run: {error}.", fix="leave the inputs out to write the file unchecked.") from error
+        raise VerifyError(
+            f"The check cannot run: {error}.", fix="leave the inputs out to write the file unchecked."
+        ) from error
     for (method, inputs), want, got in zip(calls, wanted, simulated, strict=True):
         if isinstance(want, str):
             raise InputError(f"{source.name} itself fails on the inputs for {method}: {want}")
@@ -135,9 +147,16 @@ def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report:
         for device in devices_to_check(Verify()):
             try:
                 module = torch.jit.load(result, map_location=device)
-                moved = _torch.tree_map_only(torch.Tensor, functools.partial(torch.Tensor.to, device=device, copy=True), inputs)
+                moved = _torch.tree_map_only(
+                    torch.Tensor, functools.partial(torch.Tensor.to, device=device, copy=True), inputs
+                )
                 with seeded(), full_float32(), torch.no_grad():
-                    note(method, str(device), [t.cpu() for t in structure.tensors_of(getattr(module, method)(*moved))], want)
+                    note(
+                        method,
+                        str(device),
+                        [t.cpu() for t in structure.tensors_of(getattr(module, method)(*moved))],
+                        want,
+                    )
             except RuntimeError as error:
                 short = is_out_of_memory(error, device)
                 report.checks.append(Check(method, str(device), "not run" if short else "failed", brief(error)))
@@ -167,7 +186,9 @@ def unpin(source: PathLike, destination: PathLike, inputs: Any = None) -> Report
         module, extra = _read(old)
         for path, part in module.named_modules():
             for name, method in _torch.script_methods(part).items():
-                report.lifted += [f"{device} in {path}.{name}".replace(" .", " ") for device in dict.fromkeys(_rewrite(method, part))]
+                report.lifted += [
+                    f"{device} in {path}.{name}".replace(" .", " ") for device in dict.fromkeys(_rewrite(method, part))
+                ]
         with commit.staging(new) as staged:
             with staged.open("wb") as file:
                 torch.jit.save(module, file, _extra_files=extra)

@@ -4,12 +4,13 @@ import argparse
 import copy
 import functools
 import sys
+import warnings
 
-import sweeping
 import torch
 from torch.utils import _pytree as pytree
 
 import exportkit
+import sweeping
 from exportkit.structure import tensors_of
 
 SAMPLES = 3
@@ -24,7 +25,9 @@ class Operator(torch.nn.Module):
         slots = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
         def call(tensors):
-            args, kwargs = nest.unflatten([dict(zip(slots, tensors, strict=True)).get(i, leaf) for i, leaf in enumerate(leaves)])
+            args, kwargs = nest.unflatten(
+                [dict(zip(slots, tensors, strict=True)).get(i, leaf) for i, leaf in enumerate(leaves)]
+            )
             return function(*args, **kwargs)
 
         self.call, self.example = call, lambda: [leaves[index].detach().clone().contiguous() for index in slots]
@@ -54,7 +57,12 @@ def samples(name):
                 torch.manual_seed(seed)
                 results.append(model(*model.example()))
             dense = all(t.layout == torch.strided for t in (*model.example(), *tensors_of(results)))
-            if dense and model.example() and tensors_of(results[0]) and not sweeping.difference(*map(tensors_of, results), 0):
+            if (
+                dense
+                and model.example()
+                and tensors_of(results[0])
+                and not sweeping.difference(*map(tensors_of, results), 0)
+            ):
                 usable.append(model)
         except Exception:
             continue
@@ -95,6 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     sweeping.add_arguments(parser, "operators.jsonl")
     options = parser.parse_args()
+    warnings.simplefilter("ignore")
     chosen = [name for name in operators() if name.startswith(tuple(options.names) or "")]
     names = [f"{name}#{number}" for name in chosen for number in range(len(samples(name)))]
     rows = sweeping.sweep(run, names, options.tools, options.results, options.workers, 60, options.again)

@@ -48,7 +48,11 @@ def difference(got, want, tolerance=1e-3):
     for g, w in zip(map(as_real, got), map(as_real, want), strict=True):
         if (g.dtype, g.shape) != (w.dtype, w.shape):
             return f"{g.dtype}{list(g.shape)} for {w.dtype}{list(w.shape)}"
-        scale = w.double().abs().nan_to_num(0, 0, 0).mean().clamp(min=0.1).item() if w.numel() and w.is_floating_point() else 0
+        scale = (
+            w.double().abs().nan_to_num(0, 0, 0).mean().clamp(min=0.1).item()
+            if w.numel() and w.is_floating_point()
+            else 0
+        )
         if not torch.allclose(g.double(), w.double(), tolerance * bool(scale), tolerance * scale, equal_nan=True):
             return f"off by {(g.double() - w.double()).abs().max():.3g}"
     return None
@@ -62,7 +66,7 @@ def _reuse_stock_registry():
     ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
-def judge(tool, write, probes, answers):
+def judge(tool, write, probes, answers, difference=difference):
     """`write(path)` exports. The file must then give `answers` for `probes`, which are lists of tensors."""
     if tool == "stock":
         _reuse_stock_registry()
@@ -95,7 +99,10 @@ def _work(run, jobs, results, seconds):
 
     def record(name, tool, verdict, detail):
         with results.open("a") as file:
-            print(json.dumps({"name": name, "tool": tool, "verdict": verdict, "detail": " ".join(detail.split())[:400]}), file=file)
+            print(
+                json.dumps({"name": name, "tool": tool, "verdict": verdict, "detail": " ".join(detail.split())[:400]}),
+                file=file,
+            )
 
     for name, tool in jobs:
         record(name, tool, "crashed", "the process died or timed out")  # stands unless a later line replaces it
@@ -109,7 +116,11 @@ def _work(run, jobs, results, seconds):
 def sweep(run, names, tools, results, workers, seconds, again=()):
     """Runs `run(name, tool)` for each pair that `results` lacks, or holds with a verdict in `again`."""
     results.parent.mkdir(parents=True, exist_ok=True)
-    kept = [row for (name, tool), row in read(results).items() if not (row["verdict"] in again and tool in tools and name in names)]
+    kept = [
+        row
+        for (name, tool), row in read(results).items()
+        if not (row["verdict"] in again and tool in tools and name in names)
+    ]
     results.write_text("".join(json.dumps(row) + "\n" for row in kept))
     context = multiprocessing.get_context("spawn")
 
@@ -137,7 +148,11 @@ def table(rows, tools):
     lines = ["| Exporter | " + " | ".join(verdict.title() for verdict in VERDICTS) + " |", "|---" * 5 + "|"]
     for tool in tools:
         counts = collections.Counter(row["verdict"] for row in rows.values() if row["tool"] == tool)
-        lines.append(f"| {'torch.onnx.export' if tool == 'stock' else tool} | " + " | ".join(str(counts[v]) for v in VERDICTS) + " |")
+        lines.append(
+            f"| {'torch.onnx.export' if tool == 'stock' else tool} | "
+            + " | ".join(str(counts[v]) for v in VERDICTS)
+            + " |"
+        )
     return "\n".join(lines)
 
 

@@ -113,7 +113,7 @@ class Builder:
             tensor = exact.to(dtype or (torch.float32 if exact.is_floating_point() else exact.dtype))
         if name is None and tensor.numel() <= _SMALL:
             name = self._small.setdefault(
-                (tensor.dtype, tensor.shape, repr(tensor.tolist())), f"/const_{len(self._small)}"
+                (tensor.dtype, tensor.shape, repr(tensor.tolist())), f"/number_{len(self._small)}"
             )
         self.constants[name := name or self.fresh("const")] = tensor
         return Value(self, name, tensor.dtype, tuple(tensor.shape), tensor)

@@ -28,8 +28,18 @@ def _plot(points: list[tuple[str, float]]) -> dict[str, Any] | None:
         {"x": index * step, "height": max((power - _FLOOR) * scale, 1), "label": label, "error": error}
         for index, (power, (label, error)) in enumerate(zip(powers, points, strict=True))
     ]
-    ticks = [{"y": _HEIGHT - (power - _FLOOR) * scale, "power": power} for power in range(top, _FLOOR - 1, -max(2, (top - _FLOOR) // 6))]
-    return {"bars": bars, "ticks": ticks, "step": step, "width": _WIDTH, "height": _HEIGHT, "every": math.ceil(16 / step)}
+    ticks = [
+        {"y": _HEIGHT - (power - _FLOOR) * scale, "power": power}
+        for power in range(top, _FLOOR - 1, -max(2, (top - _FLOOR) // 6))
+    ]
+    return {
+        "bars": bars,
+        "ticks": ticks,
+        "step": step,
+        "width": _WIDTH,
+        "height": _HEIGHT,
+        "every": math.ceil(16 / step),
+    }
 
 
 def render(report: Report, whole_page: bool) -> str:
@@ -38,4 +48,8 @@ def render(report: Report, whole_page: bool) -> str:
         matrix.setdefault(check.probe, {})[check.device] = check
     by_layer = [(layer.module or layer.operator, layer.error) for layer in report.layers]
     by_probe = [(c.probe, c.error) for c in report.checks if c.error is not None and c.device != "original model"]
-    return environment().get_template("report.html").render(report=report, matrix=matrix, plot=_plot(by_layer or by_probe), whole_page=whole_page)
+    return (
+        environment()
+        .get_template("report.html")
+        .render(report=report, matrix=matrix, plot=_plot(by_layer or by_probe), whole_page=whole_page)
+    )

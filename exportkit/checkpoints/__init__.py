@@ -34,11 +34,17 @@ def load_weights(
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if shards.is_sharded(model):
-        raise CheckpointError("The model is sharded.", fix="load the weights before applying FSDP or parallelize_module.")
+        raise CheckpointError(
+            "The model is sharded.", fix="load the weights before applying FSDP or parallelize_module."
+        )
     content = checkpoint if isinstance(checkpoint, (Mapping, nn.Module)) else formats.read(checkpoint, allow_pickle)
     slots = matching.slots_of(model)
-    if empty := [s.name for s in slots if s.tensor is not None and (nn.parameter.is_lazy(s.tensor) or s.tensor.is_meta)]:
-        raise CheckpointError(f"These tensors of the model have no memory yet: {listing(empty)}.", fix="create them first.")
+    if empty := [
+        s.name for s in slots if s.tensor is not None and (nn.parameter.is_lazy(s.tensor) or s.tensor.is_meta)
+    ]:
+        raise CheckpointError(
+            f"These tensors of the model have no memory yet: {listing(empty)}.", fix="create them first."
+        )
     values = matching.match(slots, content, key)
     # The checkpoint may be the model's own state_dict under other names, so all is read before anything is written.
     own = {slot.tensor.data_ptr() for slot in slots if slot.tensor is not None}

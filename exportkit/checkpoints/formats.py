@@ -16,7 +16,15 @@ from exportkit import console
 from exportkit.checkpoints import unpickling
 from exportkit.errors import CheckpointError, ExportError, brief, listing
 
-_USUAL = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+_USUAL = (
+    "*.safetensors.index.json",
+    "*.safetensors",
+    "*.bin.index.json",
+    "pytorch_model*.bin",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
+)
 
 
 def read(checkpoint: Any, allow_pickle: bool) -> Any:
@@ -70,7 +78,8 @@ def _read_file(path: Path, allow_pickle: bool) -> Any:
         with zipfile.ZipFile(path) as archive:
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise CheckpointError(
-                    f"{path} is a TorchScript program.", fix="if you trust it, pass allow_pickle=True to take its weights."
+                    f"{path} is a TorchScript program.",
+                    fix="if you trust it, pass allow_pickle=True to take its weights.",
                 )
     safe = {} if allow_pickle else {"pickle_module": unpickling}
     with path.open("rb") as file:
@@ -96,7 +105,9 @@ def _read_distributed(folder: Path) -> dict[Any, Any]:
         if name not in tensors:
             tensors[name] = chunk.new_empty(described["size"])
         starts = fields(index)["offset"]
-        tensors[name][tuple(slice(start, start + size) for start, size in zip(starts, chunk.shape, strict=True))] = chunk
+        tensors[name][tuple(slice(start, start + size) for start, size in zip(starts, chunk.shape, strict=True))] = (
+            chunk
+        )
     nested: dict[Any, Any] = {}
     for name, tensor in tensors.items():
         *outer, last = (metadata.get("planner_data") or {}).get(name, [name])

@@ -71,7 +71,9 @@ class Candidate:
 def slots_of(model: nn.Module) -> list[Slot]:
     paths, slots = wrappers.clean_paths(model), []
     for path, module in nn.Module.named_modules(model, remove_duplicate=False):
-        held: dict[str, Any] = {name: t for name, t in {**module._parameters, **module._buffers}.items() if t is not None}
+        held: dict[str, Any] = {
+            name: t for name, t in {**module._parameters, **module._buffers}.items() if t is not None
+        }
         held |= {_EXTRA_STATE: None} if type(module).set_extra_state is not nn.Module.set_extra_state else {}
         for name, tensor in held.items():
             optional = name in _BOOKKEEPING or name in module._non_persistent_buffers_set
@@ -85,7 +87,13 @@ def _items(content: Any, holder: str, pickled: list[str], above: tuple[int, ...]
     if isinstance(content, Inert) and isinstance(content.state, dict) and "_modules" in content.state:
         pickled.append(content.pickled_as)
     content = content.state_dict() if isinstance(content, nn.Module) else content
-    members = content.items() if isinstance(content, Mapping) else enumerate(content) if isinstance(content, (list, tuple)) else ()
+    members = (
+        content.items()
+        if isinstance(content, Mapping)
+        else enumerate(content)
+        if isinstance(content, (list, tuple))
+        else ()
+    )
     for key, value in members:
         name = f"{holder}.{key}" if holder else str(key)
         if isinstance(value, torch.Tensor) or name.endswith(_EXTRA_STATE):
@@ -132,7 +140,9 @@ def _chosen(slots: Sequence[Slot], candidates: list[Candidate]) -> Candidate:
         and not any(isinstance(slot.tensor, nn.Parameter) for slot in other.missing(slots))
         and not any(map(_misfit, other.pairs, other.pairs.values()))
         and not set(other.pairs.values()) & set(best.pairs.values())
-        and not all(slot in best.pairs and _equal(item.value, best.pairs[slot].value) for slot, item in other.pairs.items())
+        and not all(
+            slot in best.pairs and _equal(item.value, best.pairs[slot].value) for slot, item in other.pairs.items()
+        )
     ]
     if rivals and any(map(_misfit, best.pairs, best.pairs.values())):
         best, *rivals = rivals
@@ -146,14 +156,21 @@ def _chosen(slots: Sequence[Slot], candidates: list[Candidate]) -> Candidate:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    return isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and torch.equal(first.cpu(), second.cpu())
+    return (
+        isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and torch.equal(first.cpu(), second.cpu())
+    )
 
 
 def _misfit(slot: Slot, item: Item) -> str | None:
     if slot.tensor is None:
         unread = any(isinstance(leaf, Inert) for leaf in _torch.tree_leaves(item.value))
         return f"{item.name} needs allow_pickle=True" if unread else None
-    if item.value.is_meta or item.value.layout != torch.strided or item.value.is_quantized or hasattr(item.value, "placements"):
+    if (
+        item.value.is_meta
+        or item.value.layout != torch.strided
+        or item.value.is_quantized
+        or hasattr(item.value, "placements")
+    ):
         return f"{item.name} is not a whole dense tensor"
     if item.value.shape != slot.tensor.shape:
         return f"{item.name} is {list(item.value.shape)}, and the model's is {list(slot.tensor.shape)}"
@@ -172,7 +189,11 @@ def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, An
         raise CheckpointError(_pickle_note(pickled).strip())
 
     used, holders = set(best.pairs.values()), {item.holder for item in best.pairs.values()}
-    extra = [i.name for i in items if i not in used and (i.holder in holders or not used) and not i.name.endswith(_BOOKKEEPING)]
+    extra = [
+        i.name
+        for i in items
+        if i not in used and (i.holder in holders or not used) and not i.name.endswith(_BOOKKEEPING)
+    ]
     first: dict[int, Item] = {}
     problems = {
         "missing from the checkpoint": [slot.name for slot in best.missing(slots)],
@@ -186,8 +207,12 @@ def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, An
         ],
     }
     if lines := [f"  {title}: {listing(names)}" for title, names in problems.items() if names]:
-        only_part = len(lines) == 1 and extra and best.prefix and not any(name.startswith(f"{best.prefix}.") for name in extra)
-        fix = f"to take only that part, pass key={best.prefix!r}." if only_part else "build the model as it was trained."
+        only_part = (
+            len(lines) == 1 and extra and best.prefix and not any(name.startswith(f"{best.prefix}.") for name in extra)
+        )
+        fix = (
+            f"to take only that part, pass key={best.prefix!r}." if only_part else "build the model as it was trained."
+        )
         raise CheckpointError("\n".join(["The checkpoint does not fit the model.", *lines]), fix=fix)
     return {slot: item.value for slot, item in best.pairs.items()}
 

@@ -22,14 +22,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, typer.Argument(help="file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID.")]
+Model = Annotated[
+    str, typer.Argument(help="file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID.")
+]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", help="One input: float32[2,3,224,224], mask=bool[2,16], int64[2,length=16]:0..999, or a tensor file."),
+    typer.Option(
+        "--input",
+        "-i",
+        help="One input: float32[2,3,224,224], mask=bool[2,16], int64[2,length=16]:0..999, or a tensor file.",
+    ),
 ]
 Init = Annotated[list[str] | None, typer.Option(help="KEY=VALUE, passed to the factory.")]
 Weights = Annotated[Path | None, typer.Option("--weights", "-w", help="A checkpoint to load into the model.")]
-Devices = Annotated[list[str] | None, typer.Option("--device", help="Check on this device. Default: the CPU and every GPU.")]
+Devices = Annotated[
+    list[str] | None, typer.Option("--device", help="Check on this device. Default: the CPU and every GPU.")
+]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also save the report, as .html or .json.")]
 
 
@@ -75,12 +83,20 @@ def _common(
 def export(
     model: Model,
     inputs: Inputs = None,
-    out: Annotated[Path | None, typer.Option("--out", "--output", "-o", help="The file to write. Default: model.<suffix>.")] = None,
-    backend: Annotated[str | None, typer.Option("--backend", "-b", help="Default: by the file's suffix, else onnx.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "--output", "-o", help="The file to write. Default: model.<suffix>.")
+    ] = None,
+    backend: Annotated[
+        str | None, typer.Option("--backend", "-b", help="Default: by the file's suffix, else onnx.")
+    ] = None,
     init: Init = None,
     weights: Weights = None,
-    weights_key: Annotated[str | None, typer.Option(help="The place of the weights in the checkpoint, such as ema.")] = None,
-    allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Trust a whole pickled model; it can run code.")] = False,
+    weights_key: Annotated[
+        str | None, typer.Option(help="The place of the weights in the checkpoint, such as ema.")
+    ] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Trust a whole pickled model; it can run code.")
+    ] = False,
     method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
     precision: Annotated[str | None, typer.Option(help="The precision to compute in. Default: the model's.")] = None,
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one of the backend's own options.")] = None,
@@ -131,7 +147,9 @@ def _size(count: int) -> str:
 
 @app.command()
 def inspect(
-    file: Path, as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False, report: ReportFile = None
+    file: Path,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False,
+    report: ReportFile = None,
 ) -> None:
     """Show an artifact's inputs, valid shapes, versions and checks."""
     from exportkit.artifact.manifest import manifest_path, read_manifest

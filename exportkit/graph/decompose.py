@@ -45,12 +45,13 @@ def decompose(node: Node, rule: Callable[..., Any]) -> Decomposition | None:
 
     def call(*values: Any) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), dict(zip(used, values, strict=True)).__getitem__)
+        args, kwargs = [list(arg) if isinstance(arg, list) else arg for arg in args], dict(kwargs)
         if (result := rule(*args, **kwargs)) is NotImplemented:
             raise _Declined
         return list(result) if isinstance(result, (list, tuple)) else [result]
 
     try:
-        module, assumptions = _torch.trace_alone(call, value_of(used))
+        module, assumptions = _torch.trace_alone(call, value_of(used), open_composites=rule is node.target)
     except _Declined:
         return None
     if any(not conditions.only_excludes_tiny(guard) for guard in assumptions.on_inputs()):

@@ -43,7 +43,9 @@ def _follow(node: Node, anchor: Node) -> None:
             ones = add(aten.new_ones.default, anchor, [named["end"]], dtype=val.dtype)
             replace(node, add(aten.sub.Tensor, add(aten.cumsum.default, ones, 0), 1))
         else:
-            like = emit(graph, node, aten.new_empty.default, anchor, [0], dtype=val.dtype)
+            like = emit(
+                graph, node, aten.new_empty.default, anchor, [0], dtype=val.dtype, val=torch.empty(0, dtype=val.dtype)
+            )
             moved = add(aten.type_as.default, node, like)
             node.replace_all_uses_with(moved, lambda user: user is not moved)
 
@@ -145,9 +147,7 @@ def to_exported_program(program: Program) -> ExportedProgram:
         for node in outputs_of(graph):
             outputs.append(emit(graph, node, aten.clone.default, node) if node in outputs else node)
         end.args = (outputs,)
-    # torch requires that all placeholders share one fake mode.
-    sibling = [node.meta["val"] for node in inputs_of(graph)] or list(_needs(graph).values())
-    needed = {name: _torch.fake_like(weights[name], sibling) for name in _needs(graph)}
+    needed = {name: weights[name] for name in _needs(graph)}
     module = _as_module(graph, needed, next(iter(needed), None), leading=True)
 
     inputs = inputs_of(module.graph)
@@ -163,7 +163,9 @@ def to_exported_program(program: Program) -> ExportedProgram:
     call = ModuleCallSignature(
         [], [], _torch.tree_structure(((0,) * len(users), {})), returned, [n.name for n in users]
     )
-    return _torch.assemble(module, ExportGraphSignature(specs, results), owned_weights(weights), call)
+    return _torch.Restater(method.dims).program(
+        module, ExportGraphSignature(specs, results), owned_weights(weights), call
+    )
 
 
 def owned_weights(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -7,14 +7,17 @@ from exportkit_onnx.operators import (
     creation,
     detection,
     elementwise,
+    fourier,
     indexing,
     layers,
+    linear_algebra,
     numbers,
     recurrent,
     reductions,
     resampling,
     rewrites,
     shapes,
+    special,
 )
 
 __all__ = [
@@ -24,12 +27,15 @@ __all__ = [
     "creation",
     "detection",
     "elementwise",
+    "fourier",
     "indexing",
     "layers",
+    "linear_algebra",
     "numbers",
     "recurrent",
     "reductions",
     "resampling",
     "rewrites",
     "shapes",
+    "special",
 ]

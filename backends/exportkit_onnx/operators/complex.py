@@ -1,8 +1,7 @@
-"""Complex tensors, as pairs of real ones, and Fourier transforms."""
+"""Complex tensors, as pairs of real ones."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from exportkit import plugin
 from exportkit_onnx.builder import Builder, Value
 from exportkit_onnx.operators import elementwise
 from exportkit_onnx.registry import EMITTERS, emits_complex
-
-_MAX_MATRIX = 1024  # up to this length a transform is a matrix product: more accurate, and every runtime has it
 
 
 @dataclass
@@ -38,14 +35,14 @@ class Complex:
         return Complex(*(x.builder.Gather(x, part, axis=-1) for part in (0, 1)))
 
     def __mul__(self, other: Complex) -> Complex:
-        return _product(operator.mul, self, other)
+        return product(operator.mul, self, other)
 
 
-def _product(times: Callable[[Value, Value], Value], a: Complex, b: Complex) -> Complex:
+def product(times: Callable[[Value, Value], Value], a: Complex, b: Complex) -> Complex:
     return Complex(times(a.real, b.real) - times(a.imag, b.imag), times(a.real, b.imag) + times(a.imag, b.real))
 
 
-def _lifted(g: Builder, x: Any, dtype: torch.dtype | None = None) -> Complex:
+def lifted(g: Builder, x: Any, dtype: torch.dtype | None = None) -> Complex:
     dtype = dtype or g.result.dtype.to_real()
     if isinstance(x, Value):
         return Complex(x.to(dtype), g.full(x.sizes(), 0, dtype).shaped(x.shape))
@@ -67,7 +64,7 @@ def _on_each_part(name: str, values: Sequence[int] = (0,)) -> None:
             if isinstance(item, list) and position in values:
                 return [part(one, which, position) for one in item]
             if position in values and item is not None:
-                return getattr(_lifted(g, item, dtype), which)
+                return getattr(lifted(g, item, dtype), which)
             return item.real if isinstance(item, Complex) else item
 
         parts = []
@@ -113,78 +110,16 @@ emits_complex("angle")(lambda g, x: elementwise.atan2(g, x.imag, x.real))
 emits_complex("complex")(lambda g, real, imag: Complex(g.Expand(real, g.Shape(imag)), g.Expand(imag, g.Shape(real))))
 emits_complex("polar")(lambda g, size, angle: Complex(size * g.Cos(angle), size * g.Sin(angle)))
 emits_complex("exp prims::exp")(lambda g, x: Complex(g.Exp(x.real) * g.Cos(x.imag), g.Exp(x.real) * g.Sin(x.imag)))
-emits_complex("mul prims::mul")(lambda g, a, b: _lifted(g, a) * _lifted(g, b))
-emits_complex("matmul mm.default bmm.default")(lambda g, a, b: _product(g.MatMul, _lifted(g, a), _lifted(g, b)))
+emits_complex("mul prims::mul")(lambda g, a, b: lifted(g, a) * lifted(g, b))
+emits_complex("matmul mm.default bmm.default")(lambda g, a, b: product(g.MatMul, lifted(g, a), lifted(g, b)))
 emits_complex("sym_size.int")(lambda g, x, dim: x.real.size(dim))
 emits_complex("to _to_copy type_as prims::convert_element_type")(
-    lambda g, x, *_: _lifted(g, x) if g.result.is_complex() else getattr(x, "real", x)
+    lambda g, x, *_: lifted(g, x) if g.result.is_complex() else getattr(x, "real", x)
 )
 
 
 @emits_complex("div.Tensor div.Scalar prims::div")
 def divide(g: Builder, a: Any, b: Any) -> Complex:
-    a, b = _lifted(g, a), _lifted(g, b)
+    a, b = lifted(g, a), lifted(g, b)
     size = b.real * b.real + b.imag * b.imag
     return a * Complex(b.real / size, -b.imag / size)
-
-
-def _transform(g: Builder, x: Any, dim: int, forward: bool, half: bool = False) -> Complex:
-    """The unnormalised transform along one dim; with `half`, only up to the Nyquist frequency."""
-    first = x if isinstance(x, Value) else x.real
-    length, shape = first.size(dim), list(first.shape)
-    kept = length if not half else length // 2 + 1 if isinstance(length, int) else length / 2 + 1
-    shape[dim] = kept if isinstance(kept, int) else f"{shape[dim]} frequencies"
-    if isinstance(length, int) and length <= _MAX_MATRIX:
-        turns = torch.outer(torch.arange(length), torch.arange(kept)) % length
-        angles = turns.double() * (2 * math.pi / length) * (-1 if forward else 1)
-        exact = [torch.where(part.abs() < 1e-15, 0, part) for part in (angles.cos(), angles.sin())]
-        matrix = Complex(*(g.constant(part.to(first.dtype)) for part in exact))
-        if isinstance(x, Value):
-            result = Complex(*(g.MatMul(g.swap(x, dim, -1), part) for part in matrix))
-        else:
-            result = _product(g.MatMul, Complex(*(g.swap(part, dim, -1) for part in x)), matrix)
-        return Complex(*(g.swap(part, dim, -1, first.ndim) for part in result)).shaped(shape)
-    # In float64: at lengths that are no power of two, onnxruntime's float32 transform loses three digits.
-    packed = g.unsqueeze(_lifted(g, x, first.dtype).packed().to(torch.float64), 0)
-    spectrum = g.DFT(packed, None, g.constant(dim % first.ndim + 1), inverse=int(not forward))
-    spectrum = spectrum if forward else spectrum * g.typed(length, torch.float64)
-    return Complex.unpacked(g.slice(g.Squeeze(spectrum, [0]), dim % first.ndim, 0, kept).to(first.dtype)).shaped(shape)
-
-
-def _normalised(g: Builder, x: Value, lengths: Sequence[Any], normalisation: int) -> Value:
-    count = g.typed(math.prod(lengths), x.dtype)
-    return (x, x / g.Sqrt(count), x / count)[normalisation]
-
-
-@emits_complex("_fft_c2c")
-def complex_to_complex(
-    g: Builder, x: Any, dims: list[int], normalisation: int, forward: bool, half: bool = False
-) -> Complex:
-    lengths = [(x if isinstance(x, Value) else x.real).size(dim) for dim in dims]
-    for dim in reversed(dims):
-        x = _transform(g, x, dim, forward, half and dim == dims[-1])
-    return Complex(*(_normalised(g, part, lengths, normalisation) for part in x))
-
-
-emits_complex("_fft_r2c")(
-    lambda g, x, dims, normalisation, half: complex_to_complex(g, x, dims, normalisation, True, half)
-)
-emits_complex("prims::fft_r2c")(lambda g, x, dims, half: complex_to_complex(g, x, dims, 0, True, half))
-emits_complex("prims::fft_c2c")(lambda g, x, dims, forward: complex_to_complex(g, x, dims, 0, forward))
-
-
-@emits_complex("_fft_c2r")
-def complex_to_real(g: Builder, x: Complex, dims: list[int], normalisation: int, length: Any) -> Value:
-    lengths, last = [*(x.real.size(dim) for dim in dims[:-1]), length], dims[-1] % x.real.ndim
-    for dim in dims[:-1]:
-        x = _transform(g, x, dim, False)
-    # The missing half of the spectrum is the mirrored conjugate.
-    positions = g.iota(length)
-    mirrored = g.Min(positions, length - positions)
-    sign = g.unsqueeze(g.Where(positions > mirrored, g.constant(-1, x.real.dtype), 1), *range(1, x.real.ndim - last))
-    shape = [*x.real.shape[:last], length if isinstance(length, int) else "length", *x.real.shape[last + 1 :]]
-    whole = Complex(g.Gather(x.real, mirrored, axis=last), g.Gather(x.imag, mirrored, axis=last) * sign).shaped(shape)
-    return _normalised(g, _transform(g, whole, last, False).real, lengths, normalisation)
-
-
-emits_complex("prims::fft_c2r")(lambda g, x, dims, length: complex_to_real(g, x, dims, 0, length))

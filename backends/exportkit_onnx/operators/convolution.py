@@ -55,7 +55,10 @@ def convolution(
     if not all(isinstance(number, int) for number in (*pads, *strides, groups)):
         raise plugin.NeedsFixedSizes("a convolution's padding, stride and groups must be constants")
     attributes = {"strides": strides, "dilations": dilations, "pads": pads, "group": groups}
-    attributes |= {"output_padding": _each(extra, dims)} if transposed else {}
+    if transposed:  # the extra output eats into the end's cropping first; onnxruntime takes only less than a stride
+        taken = [min(more, pad) for more, pad in zip(_each(extra, dims), pads[dims:], strict=True)]
+        attributes["pads"] = pads[:dims] + [pad - less for pad, less in zip(pads[dims:], taken, strict=True)]
+        attributes["output_padding"] = [more - less for more, less in zip(_each(extra, dims), taken, strict=True)]
     if all(isinstance(size, int) for size in weight.shape[2:]):
         attributes["kernel_shape"] = list(weight.shape[2:])
     return batched(g, x, dims, lambda x: g.op("ConvTranspose" if transposed else "Conv", x, weight, bias, **attributes))

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from exportkit_onnx.registry import rewrites
 
-aten = torch.ops.aten
-
 
 def _along(values: Tensor, dim: int, ndim: int) -> Tensor:
     """A vector, shaped to broadcast along one dim."""
@@ -38,55 +36,22 @@ def stft(x: Tensor, *arguments: Any, **named: Any) -> Any:
     return spectrum if given.get("return_complex") or frames.is_complex() else torch.view_as_real(spectrum)
 
 
-def _eliminate(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Jordan with row pivoting: the solution of `matrix @ x = right`, and the determinant."""
-    size = matrix.shape[-1]
-    batch = matrix[..., :1, :1] * 0 + right[..., :1, :1] * 0
-    both = torch.cat([matrix + batch, right + batch], -1)
-    rows, determinant = torch.arange(size), torch.ones_like(batch[..., 0, 0])
-    for step in range(size):
-        best = both[..., step:, step].abs().argmax(-1, keepdim=True) + step
-        order = torch.where(rows == step, best, torch.where(rows == best, step, rows))
-        both = both.gather(-2, order.unsqueeze(-1).expand_as(both))
-        pivot = both[..., step : step + 1, step : step + 1]
-        determinant = torch.where(
-            determinant == 0, 0, determinant * pivot[..., 0, 0] * torch.where(best[..., 0] == step, 1, -1)
-        )
-        line = both[..., step : step + 1, :] / pivot
-        both = torch.where((rows == step).unsqueeze(-1), line, both - both[..., step : step + 1] * line)
-    return both[..., size:], determinant
-
-
-def _small(matrix: Tensor) -> bool:
-    """The elimination is unrolled."""
-    return isinstance(matrix.shape[-1], int) and 0 < matrix.shape[-1] <= 32 and not matrix.is_complex()
-
-
-@rewrites("linalg_inv inverse")
-def inverse(matrix: Tensor) -> Any:
-    return _eliminate(matrix, torch.eye(matrix.shape[-1], dtype=matrix.dtype))[0] if _small(matrix) else NotImplemented
-
-
-@rewrites("linalg_solve")
-def solve(matrix: Tensor, right: Tensor, left: bool = True) -> Any:
-    if not _small(matrix) or not left or 0 in [size for size in right.shape if isinstance(size, int)]:
-        return NotImplemented
-    vector = right.ndim == 1 or (right.ndim == matrix.ndim - 1 and right.shape == matrix.shape[:-1])
-    solution = _eliminate(matrix, right.unsqueeze(-1) if vector else right)[0]
-    return solution[..., 0] if vector else solution
-
-
-@rewrites("linalg_det det")
-def determinant(matrix: Tensor) -> Any:
-    return _eliminate(matrix, matrix[..., :1])[1] if _small(matrix) else NotImplemented
-
-
 @rewrites("searchsorted.Tensor")
 def searchsorted(
     edges: Tensor, values: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
-    edges, values = edges if edges.ndim == 1 else edges.unsqueeze(-2), values.unsqueeze(-1)
-    return (~(edges > values) if right or side == "right" else ~(edges >= values)).sum(-1)
+    """torch's own binary search, unrolled. A free length gets the rounds for 2**24 edges."""
+    edges, count = edges if sorter is None else edges.gather(-1, sorter), edges.shape[-1]
+    low, high = torch.zeros_like(values, dtype=torch.int64), torch.full_like(values, count, dtype=torch.int64)
+    for _ in range((count if isinstance(count, int) else 1 << 24).bit_length()):
+        middle = (low + high) // 2
+        place = middle.clamp(max=count - 1)
+        edge = (
+            edges.index_select(0, place.reshape(-1)).reshape_as(place) if edges.ndim == 1 else edges.gather(-1, place)
+        )
+        below = (edge > values if right or side == "right" else edge >= values) | (low >= high)
+        low, high = torch.where(below, low, middle + 1), torch.where(below, middle, high)
+    return low
 
 
 rewrites("bucketize.Tensor")(lambda values, edges, **named: searchsorted(edges, values, **named))
@@ -204,16 +169,6 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, generato
     return speeds.argmax(-1) if replacement else speeds.topk(count).indices
 
 
-@rewrites("erfc prims::erfc")
-def erfc(x: Tensor) -> Tensor:
-    """1 - erf(x) has no digits left in the tail, where Laplace's continued fraction converges fast."""
-    x = x if x.is_floating_point() else x.float()
-    fraction = tail = x.clamp(min=1.5)
-    for term in range(24, 0, -1):
-        fraction = tail + term / 2 / fraction
-    return torch.where(x > 1.5, torch.exp(-tail * tail) / (fraction * math.sqrt(math.pi)), 1 - x.erf())
-
-
 rewrites("prims::hypot hypot")(lambda a, b: (a * a + b * b).sqrt())
 rewrites("prims::fmax fmax")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.maximum(a, b))))
 rewrites("prims::fmin fmin")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.minimum(a, b))))
@@ -223,3 +178,43 @@ rewrites("linalg_cross")(
         a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim) if a.ndim == b.ndim else NotImplemented
     )
 )
+
+
+@rewrites("unique_consecutive")
+def unique_consecutive(x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: Any = None) -> Any:
+    if dim is not None:
+        return NotImplemented
+    flat = x.reshape(-1)
+    first = (flat != flat.roll(1)) | (torch.arange(flat.shape[0]) == 0)
+    starts = first.nonzero()[:, 0]
+    ends = (
+        torch.cat([starts, starts.new_full([1], flat.shape[0])]).roll(-1).index_select(0, torch.arange(starts.shape[0]))
+    )
+    return flat.index_select(0, starts), (first.cumsum(0) - 1).reshape(x.shape), ends - starts
+
+
+@rewrites("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """Only the first result is meant for callers; the others serve the backward pass."""
+    bags = offsets.shape[0] - include_last_offset
+    starts = offsets.new_zeros(indices.shape[0] + 1).index_add(0, offsets, torch.ones_like(offsets))
+    owners = starts.cumsum(0)[:-1] - 1
+    if padding_idx is not None and padding_idx >= 0:
+        owners = torch.where(indices == padding_idx, bags, owners)
+    rows = F.embedding(indices, table)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    spare = table.new_zeros(bags + 1, table.shape[1])  # the last row takes the padding
+    pooled = spare.scatter_reduce(
+        0, _by_rows(spare, 0, owners, rows), rows, ("sum", "mean", "amax")[mode], include_self=False
+    )
+    return [pooled[:-1], *[owners] * 3]

@@ -70,7 +70,7 @@ emits("tril")(lambda g, x, diagonal: g.Trilu(x, g.typed(diagonal, torch.int64), 
 emits("triu")(lambda g, x, diagonal: g.Trilu(x, g.typed(diagonal, torch.int64), upper=1))
 
 
-@emits("squeeze prims::squeeze")
+@emits("squeeze squeeze_copy prims::squeeze")
 def squeeze(g: Builder, x: Value, dims: Any = None) -> Value:
     dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = [dim for dim in dims if x.ndim and x.shape[dim] == 1]

@@ -12,10 +12,10 @@ from exportkit.errors import CaptureError
 from exportkit.graph.edit import ASSERTIONS
 from exportkit.graph.program import branch, line_of, loop
 from exportkit.stages.capture import decisions
-from exportkit.stages.capture.repairs.control_flow import JOIN, OTHERWISE, REPEAT, THEN, UNTIL
+from exportkit.stages.capture.repairs.control_flow import JOIN
 
 
-def _between(start: Node, end: Node) -> list[Node]:
+def between(start: Node, end: Node) -> list[Node]:
     nodes = []
     while (start := start.next) is not end:
         nodes.append(start)
@@ -62,14 +62,14 @@ def discard(nodes: Sequence[Node]) -> None:
             raise CaptureError("A tensor from inside a branch or loop is used after it.", line_of(node), "return it.")
 
 
-def _close(end: Node, starts: list[Node]) -> None:
-    inner = _between(starts[0], end)
+def close(end: Node, starts: list[Node]) -> None:
+    inner = between(starts[0], end)
     for node in (node for node in inner if node.target is decisions.MARKER):
         fix = "write that choice as torch.cond or torch.where too."
         raise CaptureError("A Python `if` on a tensor is inside torch.cond or torch.while_loop.", line_of(node), fix)
     predicate, values, others = end.args  # type: Any, Any, Any
     if end.target is JOIN:
-        sides = [(_between(*starts), values), (_between(starts[1], end), others)]
+        sides = [(between(*starts), values), (between(starts[1], end), others)]
         operands = sorted({used for nodes, outputs in sides for used in operands_of(nodes, [], outputs)})
         arguments: Any = (predicate, *(subgraph(nodes, [], operands, outputs) for nodes, outputs in sides), operands)
     else:
@@ -78,14 +78,3 @@ def _close(end: Node, starts: list[Node]) -> None:
         arguments = (starts[0].args[0], subgraph(inner, own, operands, [predicate, *values]), list(others), operands)
     end.target, end.args = branch if end.target is JOIN else loop, arguments
     discard([starts[0], *inner])
-
-
-def outline_blocks(graph: Graph) -> None:
-    opened: list[list[Node]] = []
-    for node in list(graph.nodes):
-        if node.target in (THEN, REPEAT):
-            opened.append([node])
-        elif node.target is OTHERWISE:
-            opened[-1].append(node)
-        elif node.target in (JOIN, UNTIL):
-            _close(node, opened.pop())

@@ -24,7 +24,6 @@ from exportkit.patching import patched
 
 MAX_DECISIONS = 200
 _READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__, torch.Tensor.__float__, torch.Tensor.__index__)
-_TRUTH = (torch.Tensor.__bool__, torch.Tensor.is_nonzero, torch.is_nonzero)
 
 _library = torch.library.Library("exportkit", "FRAGMENT")
 _library.define("decision(Tensor predicate, Tensor[] variables) -> Tensor")
@@ -77,24 +76,31 @@ class Decider(TorchFunctionMode):
         self.read: list[torch.Tensor] = []  # weights whose values are now part of the graph
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READS or func in _TRUTH:
-            if (real := self._real(args[0])) is not None:
-                with _torch.untraced():
-                    return func(real)
-            if func in _TRUTH and args[0].numel() == 1:
-                key = _torch.node_of(args[0]), _torch.version_of(args[0])
-                if key not in self._known:
-                    self._known[key] = self._decide(args[0].reshape(()).to(torch.bool))
-                return self._known[key]
-        if func in (torch.squeeze, torch.Tensor.squeeze):
-            return _squeeze(*args, **kwargs or {})
+        if func in (torch.Tensor.is_nonzero, torch.is_nonzero):
+            return self._truth_of(args[0])
+        if func in _READS and (real := self._real(args[0])) is not None:
+            with _torch.untraced():
+                return func(real)
+        if func in (torch.squeeze, torch.Tensor.squeeze, torch.squeeze_copy):
+            squeezed = _squeeze(*args, **kwargs or {})
+            return squeezed.clone() if func is torch.squeeze_copy else squeezed
         return func(*args, **kwargs or {})
+
+    def _truth_of(self, tensor: torch.Tensor) -> bool:
+        if (real := self._real(tensor)) is not None:
+            with _torch.untraced():
+                return real.is_nonzero()
+        if (key := (_torch.node_of(tensor), _torch.version_of(tensor))) not in self._known:
+            self._known[key] = self._decide(tensor.reshape(()).to(torch.bool))
+        return self._known[key]
 
     def _decide(self, predicate: torch.Tensor) -> bool:
         frames, made = list(_user_frames()), self.decisions
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         if len(made) >= MAX_DECISIONS:
-            raise TooManyPaths(f"One call makes over {MAX_DECISIONS} choices on tensor values.", user_code.current_line())
+            raise TooManyPaths(
+                f"One call makes over {MAX_DECISIONS} choices on tensor values.", user_code.current_line()
+            )
         if len(made) < len(self._answers):
             answer = self._answers[len(made)]
         else:  # the opposite of the last answer here, so that a loop ends
@@ -133,7 +139,7 @@ class Decider(TorchFunctionMode):
 
     @contextmanager
     def answering(self) -> Iterator[None]:
-        original = torch.SymBool.__bool__
+        original, plain = torch.SymBool.__bool__, torch.Tensor.__bool__
 
         def truth(condition: Any) -> bool:
             if not (_torch.is_data_dependent(condition) and _asked_by_model() and _torch.is_tracing_here()):
@@ -143,7 +149,11 @@ class Decider(TorchFunctionMode):
                 _torch.assume(condition if answer else torch.sym_not(condition))
             return answer
 
-        with patched(torch.SymBool, "__bool__", truth), self:
+        def tensor_truth(tensor: torch.Tensor) -> bool:
+            # Patched, since function modes are off inside torch.nn.functional.
+            return self._truth_of(tensor) if _torch.is_tracing_here() else plain(tensor)
+
+        with patched(torch.SymBool, "__bool__", truth), patched(torch.Tensor, "__bool__", tensor_truth), self:
             yield
 
 

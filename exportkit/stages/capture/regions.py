@@ -15,13 +15,13 @@ from exportkit.console import log
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph import interpreter
 from exportkit.graph.edit import remove_dead_nodes
-from exportkit.user_code import Line
 from exportkit.stages.capture.decisions import TooManyPaths
 from exportkit.stages.capture.dims import FreeDims, sizes_of
 from exportkit.stages.capture.forks import Explorer, Scope, Tree, emit_tree
 from exportkit.stages.capture.trace import Tracer
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import compare, values
+from exportkit.user_code import Line
 
 MAX_REGIONS = 8
 _SIZE_FIX = "keep sizes as tensor.size(...) values: no range(), list repetition or numpy on them; or fix the dim in dynamic_shapes."
@@ -84,7 +84,18 @@ class Coverage:
         implied = [
             guard for guard in guards if any(part in guards for part in conditions.alternatives(guard) if part != guard)
         ]
-        return Region({guard: line for guard, line in guards.items() if guard not in implied}, tree, sizes)
+        region = Region({guard: line for guard, line in guards.items() if guard not in implied}, tree, sizes)
+        if any(trace.has_size_loops for trace in explorer.traces) and not self._loops_hold(region):
+            self.tracer.repairs.drop_size_loops()
+            return self._capture(tensors)
+        return region
+
+    def _loops_hold(self, region: Region) -> bool:
+        """Python values that a loop changes, such as a counter, leave no mark in three rounds. Other lengths show them."""
+        groups, guards = sizing.groups_of(self.free.names, region.guards), list(region.guards)
+        trials = [sizing.adjusted(region.sizes, group, size, groups, guards) for group in groups for size in (1, 2, 7)]
+        usable = [sizes for sizes in (region.sizes, *trials) if region.covers(sizes) and self._model_accepts(sizes)]
+        return all(self._computes_alike(region, sizes) for sizes in usable)
 
     def _first_region(self) -> Region:
         """With as many of the default free dims as the model allows."""
@@ -132,7 +143,7 @@ class Coverage:
 
     def _computes_alike(self, region: Region, sizes: dict[Axis, int]) -> bool:
         """Whether the region's graph gives the model's answers at sizes that it was not traced for."""
-        if (key := (id(region), *sizes.values())) not in self._unchanged:
+        if (key := (region.tree.trace.graph, *sizes.values())) not in self._unchanged:
             scope, first = Scope(), region.tree.trace
             for position, node in enumerate(first.graph.find_nodes(op="placeholder")):
                 scope.placeholder(position, node.meta["val"])

@@ -12,16 +12,16 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from exportkit import _torch, conditions, console, user_code, structure
+from exportkit import _torch, console, structure, user_code
 from exportkit.artifact.manifest import Spec
 from exportkit.calls import Entry
 from exportkit.conditions import Axis, Expr
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph.functional import without_mutation
 from exportkit.graph.program import outputs_of
-from exportkit.stages.capture.blocks import outline_blocks
+from exportkit.stages.capture import blocks, rolling
 from exportkit.stages.capture.decisions import Decider, Decision
-from exportkit.stages.capture.repairs import Repairs
+from exportkit.stages.capture.repairs import Repairs, control_flow, size_loops
 from exportkit.stages.capture.unpack import Unpacker, assert_assumed
 from exportkit.stages.capture.weights import Weights
 from exportkit.stages.prepare.snapshot import Snapshot
@@ -43,6 +43,7 @@ class Trace:
     touched: set[str] = field(default_factory=set)  # all other attributes that the call changed
     read: set[str] = field(default_factory=set)  # weights whose values Python code looked at
     fixes_a_size: bool = False
+    has_size_loops: bool = False
     symbols: dict[Any, Axis] = field(default_factory=dict)
 
     @functools.cached_property
@@ -83,17 +84,17 @@ def _run(tracer: Tracer, answers: Sequence[bool], trace: Trace, notes: dict[str,
     try:
         with decider.answering(), tracer.repairs.applied():
             result = view.call(tracer.entry, tensors)
-        leaves, trace.result = structure.flatten(result)
-        changes = [change for change in before.changes() if "_flat_weight" not in change.path]
+            changes = [change for change in before.changes() if "_flat_weight" not in change.path]
     finally:
         before.restore()
+    leaves, trace.result = structure.flatten(result)
     if not leaves:
         raise CaptureError(f"{tracer.entry.attribute}() returns no tensor.", fix="return the tensors that you need.")
     trace.paths = [path for path, _ in leaves]
     outputs = [
         torch.scalar_tensor(v, dtype=_NUMBER_TYPES[type(v)]) if type(v) in _NUMBER_TYPES else v for _, v in leaves
     ]
-    rebound = {c.path: c.new for c in changes if c.path in view.tensors and isinstance(c.new, torch.Tensor)}
+    rebound = {c.path: c.new for c in changes if tracer.weights.belongs_to(c.path) and isinstance(c.new, torch.Tensor)}
     notes["rebound"] = list(rebound)
     trace.touched = {change.path for change in changes} - rebound.keys()
     return (*outputs, *rebound.values())
@@ -111,7 +112,8 @@ class Tracer:
             try:
                 trace = self._attempt(tensors, free, answers)
             except CaptureError as error:
-                if not self.repairs.escalate(error.__cause__):
+                console.log.debug("a trace failed", exc_info=True)
+                if not (self.repairs.drop_size_loops() or self.repairs.escalate(error.__cause__)):
                     raise
             else:
                 if not (trace.fixes_a_size and self.repairs.escalate(None)):
@@ -144,13 +146,34 @@ class Tracer:
         assumed = [*(decision.assumed for decision in trace.decisions), assumptions.new_on_values()]
         assert_assumed(graph, assumed, assumptions.symbols)
         trace.graph, overwritten = without_mutation(graph)
-        outline_blocks(trace.graph)
+        trace.has_size_loops = _outline_blocks(trace.graph)
         outputs = outputs_of(trace.graph)
         trace.outputs = outputs[: len(trace.paths)]
         trace.updates = {str(node.target): value for node, value in overwritten.items() if node.op == "get_attr"}
         for path, value in zip(notes["rebound"], outputs[len(trace.paths) :], strict=True):
             trace.updates[self.weights.name(self.view.tensors[path])] = value
         return trace
+
+
+def _outline_blocks(graph: Graph) -> bool:
+    """Turn marked stretches into branches and loops, innermost first. True if any was a loop over a size."""
+    opened: list[list[Node]] = []
+    rolled = False
+    for node in list(graph.nodes):
+        if node.target in (control_flow.THEN, control_flow.REPEAT, size_loops.FIRST):
+            opened.append([node])
+        elif node.target in (control_flow.OTHERWISE, size_loops.ROUND):
+            opened[-1].append(node)
+        elif node.target in (control_flow.JOIN, control_flow.UNTIL):
+            blocks.close(node, opened.pop())
+        elif node.target is size_loops.LAST:
+            if len(markers := [*opened.pop(), node]) != 4:
+                raise rolling.UnlikeRounds
+            rolling.roll(markers)
+            rolled = True
+    if opened or graph.find_nodes(op="call_function", target=size_loops.ROWS):  # as after a `break`
+        raise rolling.UnlikeRounds
+    return rolled
 
 
 def _is_models_own_raise(error: BaseException) -> bool:

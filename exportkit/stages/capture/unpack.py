@@ -15,7 +15,7 @@ from exportkit.graph.edit import aten, cast, emit, emit_condition
 from exportkit.graph.functional import without_mutation
 from exportkit.graph.program import branch, describe, line_of, loop, outputs_of
 from exportkit.stages.capture import decisions
-from exportkit.stages.capture.repairs import computed_sizes, control_flow, recurrent
+from exportkit.stages.capture.repairs import computed_sizes, control_flow, recurrent, size_loops
 
 _DROPPED = (_torch.SET_GRAD, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _KEPT_META = ("val", "stack_trace", "unbacked_bindings")
@@ -142,9 +142,9 @@ def _cast_as_autocast_did(node: Node) -> None:
 def _outside_blocks(graph: Graph) -> list[Node]:
     depth, nodes = 0, []
     for node in graph.nodes:
-        depth -= node.target in (control_flow.JOIN, control_flow.UNTIL)
+        depth -= node.target in (control_flow.JOIN, control_flow.UNTIL, size_loops.LAST)
         nodes += [] if depth else [node]
-        depth += node.target in (control_flow.THEN, control_flow.REPEAT)
+        depth += node.target in (control_flow.THEN, control_flow.REPEAT, size_loops.FIRST)
     return nodes
 
 

@@ -22,7 +22,8 @@ class Weights:
     def __init__(self, view: View) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._held: dict[Any, str] = {}
-        for path, tensor in view.tensors.items():
+        self._view = view
+        for path, tensor in sorted(view.tensors.items(), key=lambda item: not isinstance(item[1], torch.nn.Parameter)):
             if tensor.layout == torch.strided:
                 self._held.setdefault(_identity(tensor), view.name(path))
         self._names: dict[Any, str] = {}
@@ -42,6 +43,11 @@ class Weights:
         while name in self.tensors or name in self._folders:
             name += "_"
         return name
+
+    def belongs_to(self, path: str) -> bool:
+        """Whether an attribute holds a tensor of its own, and not another name for a weight."""
+        tensor = self._view.tensors.get(path)
+        return tensor is not None and self._held.get(_identity(tensor)) == self._view.name(path)
 
     def name(self, tensor: torch.Tensor) -> str:
         """The tensor's name in the model; a constant made in `forward` is known by its content."""

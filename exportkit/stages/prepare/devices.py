@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 from exportkit.user_code import current_line
 
 HOST = torch.device("cpu")
-_LEGACY = {
+LEGACY_DTYPES = {
     **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "BFloat16": torch.bfloat16},
     **{"Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8},
     **{"Byte": torch.uint8, "Bool": torch.bool},
 }
-_LEGACY_CUDA = {id(getattr(torch.cuda, f"{name}Tensor")): name for name in _LEGACY}
+_CUDA_TYPES = {id(getattr(torch.cuda, f"{name}Tensor")): name for name in LEGACY_DTYPES}
 
 
 def _names_a_gpu(value: Any) -> bool:
@@ -29,7 +29,7 @@ def _names_a_gpu(value: Any) -> bool:
     return type(value) is int
 
 
-class _LegacyType(type):
+class LegacyType(type):
     """Stands in for `torch.cuda.FloatTensor` and its kin."""
 
     dtype: torch.dtype
@@ -47,6 +47,10 @@ class _LegacyType(type):
         return isinstance(value, torch.Tensor) and value.dtype == cls.dtype
 
 
+def legacy_type(name: str, dtype: torch.dtype, note: Callable[[str], None] = lambda _: None) -> Any:
+    return LegacyType(name, (), {"dtype": dtype, "note": staticmethod(note)})
+
+
 class OnHost(TorchFunctionMode):
     """Redirects `.cuda()`, `.to("cuda:0")`, `device=` and the legacy CUDA types, and notes where they are."""
 
@@ -54,8 +58,7 @@ class OnHost(TorchFunctionMode):
         super().__init__()
         self.redirected: dict[str, None] = {}
         self._types = {
-            name: _LegacyType(f"torch.cuda.{name}Tensor", (), {"dtype": dtype, "note": staticmethod(self._note)})
-            for name, dtype in _LEGACY.items()
+            name: legacy_type(f"torch.cuda.{name}Tensor", dtype, self._note) for name, dtype in LEGACY_DTYPES.items()
         }
 
     def _note(self, what: object) -> None:
@@ -64,7 +67,7 @@ class OnHost(TorchFunctionMode):
 
     def stand_in(self, value: Any) -> Any:
         """What replaces a legacy type that a module keeps as an attribute."""
-        return self._types[_LEGACY_CUDA[id(value)]] if id(value) in _LEGACY_CUDA else value
+        return self._types[_CUDA_TYPES[id(value)]] if id(value) in _CUDA_TYPES else value
 
     def substitutes(self) -> list[tuple[Any, str, Any]]:
         return [
@@ -85,10 +88,10 @@ class OnHost(TorchFunctionMode):
             return args[0]
         if func is torch.Tensor.type and len(args) > 1:
             wanted = self.stand_in(args[1])
-            name = wanted.__name__ if isinstance(wanted, _LegacyType) else wanted
+            name = wanted.__name__ if isinstance(wanted, LegacyType) else wanted
             if isinstance(name, str) and (match := re.fullmatch(r"torch\.cuda\.(\w+)Tensor", name)):
                 self._note(name)
-                return args[0].to(_LEGACY[match[1]])
+                return args[0].to(LEGACY_DTYPES[match[1]])
         if func is torch.Tensor.to and len(args) > 1 and _names_a_gpu(args[1]):
             self._note(f"device {args[1]}")
             args = (args[0], HOST, *args[2:])

@@ -14,12 +14,12 @@ from exportkit import calls
 from exportkit.calls import Call, Entry, as_call
 from exportkit.console import progress
 from exportkit.errors import ExportError, InputError, PrepareError, brief
-from exportkit.user_code import line_of_error
 from exportkit.stages.capture import dims
 from exportkit.stages.prepare import shards, wrappers
 from exportkit.stages.prepare.declared import declared_example
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.view import View
+from exportkit.user_code import line_of_error
 
 _ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods")
 

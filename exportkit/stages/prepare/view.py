@@ -14,10 +14,10 @@ from torch import nn
 from exportkit import _torch, patching, structure
 from exportkit.calls import Entry
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
-from exportkit.user_code import line_of_error
 from exportkit.stages.prepare import collectives, shards, wrappers
 from exportkit.stages.prepare.devices import HOST, OnHost
 from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard, seeded
+from exportkit.user_code import line_of_error
 
 # Tracing and the view both patch process-wide state, so one export runs at a time.
 LOCK = threading.RLock()

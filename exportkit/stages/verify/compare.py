@@ -57,7 +57,7 @@ def compare(
             return Comparison(False, 1.0, detail, False)
     worst, detail = 0.0, ""
     for index, (label, g, w) in enumerate(zip(labels, got, want, strict=True)):
-        if torch.equal(g, w):
+        if w.dtype != torch.complex32 and torch.equal(g, w):
             continue
         actual, expected = real(g), real(w)
         same = (

@@ -20,12 +20,12 @@ from exportkit.artifact.report import LayerError
 from exportkit.backend import Backend
 from exportkit.graph import interpreter, slices
 from exportkit.graph.program import Program, line_of, module_of, operator_name
-from exportkit.user_code import Line
 from exportkit.stages.lower import write_native
 from exportkit.stages.passes import PASSES, run_pass
 from exportkit.stages.verify import reproducer, simulation
 from exportkit.stages.verify.compare import compare, real, typical
 from exportkit.stages.verify.probes import Probe
+from exportkit.user_code import Line
 
 Tensors = list[torch.Tensor]
 _MAX_LAYERS = 120

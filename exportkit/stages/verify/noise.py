@@ -13,7 +13,7 @@ import torch
 
 from exportkit import _torch
 from exportkit.artifact.report import Status
-from exportkit.stages.verify.compare import Comparison, compare, real, typical
+from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
 
 aten = torch.ops.aten
 # Sizes of the nudge, in units of the dtype's epsilon. Runs stop as soon as the difference is explained.
@@ -39,7 +39,7 @@ _SUMS |= {
     aten.mkldnn_rnn_layer,
 }
 _SUMS |= {aten._fft_r2c, aten._fft_c2c, aten._fft_c2r, aten._scaled_dot_product_flash_attention_for_cpu}
-_SUMS |= {aten.grid_sampler_2d, aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.avg_pool2d, aten.linalg_inv_ex}
+_SUMS |= {aten.avg_pool2d, aten.linalg_inv_ex}
 # Runtimes approximate these to an absolute error: of 1 epsilon, or of that much of the input.
 _SATURATING = {
     aten.sigmoid,
@@ -51,6 +51,8 @@ _SATURATING = {
     aten.elu,
 }
 _GATED = {aten.gelu, aten.silu, aten.mish, aten.hardswish, aten.glu}
+_INTERPOLATING = ("upsample_linear", "upsample_bi", "upsample_tri", "grid_sampler")
+_RANKING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.kthvalue.default, aten.median.dim)
 _EXACT = {
     getattr(aten, name)
     for name in """
@@ -62,6 +64,19 @@ _EXACT = {
 }
 
 
+def _absolute_error(family: Any, args: Any) -> float:
+    """In epsilons, on top of the error that is relative to each result."""
+    if family in _SATURATING:
+        return 1.0
+    if family in _GATED:
+        return typical(real(args[0]))
+    if family is not None and any(word in family.__name__ for word in _INTERPOLATING) and args[0].numel():
+        # A position is rounded in proportion to the image's size, and the value moves with the local slope.
+        values = real(args[0])
+        return max(values.shape[2:]) * (values - values.roll(1, -1)).abs().nan_to_num(0, 0, 0).mean().item()
+    return 0.0
+
+
 class Noise(_torch.DispatchMode):
     def __init__(self, nudge: float, seed: int, precision: torch.dtype | None) -> None:
         super().__init__()
@@ -71,13 +86,9 @@ class Noise(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         family = _torch.packet(func)
-        if (
-            func in (aten.topk.default, aten.sort.default, aten.sort.stable)
-            and not kwargs.get("stable")
-            and args[0].ndim
-        ):
+        if func in _RANKING and not kwargs.get("stable") and args[0].ndim:
             return self._with_shuffled_ties(func, args, kwargs)
-        floor = 1.0 if family in _SATURATING else args[0].abs().mean().item() if family in _GATED else 0.0
+        floor = _absolute_error(family, args)
         result = func(*args, **kwargs)
         exact = family is None or func.is_view or getattr(aten, family.__name__.rstrip("_"), family) in _EXACT
         if not (exact or family in _EXACT or torch.Tag.inplace_view in func.tags):
@@ -95,7 +106,7 @@ class Noise(_torch.DispatchMode):
         values = real(tensor)
         size = values.abs().nan_to_num(0, 0, 0)
         # A sum errs in proportion to its terms, however much they cancel.
-        size = size + typical(size) * (size > 0) if sums else size + floor
+        size = size + floor + (typical(size) * (size > 0) if sums else 0)
         nudge = self._nudge if epsilon < 1e-4 else min(self._nudge, 2) / 2  # half types accumulate in float32
         step = (torch.rand(values.shape, generator=self._random, dtype=values.dtype) * 2 - 1) * size * (epsilon * nudge)
         if epsilon < 1e-4:  # a short mantissa means that the result was exact
@@ -148,11 +159,18 @@ class Judge:
             slack = [_slack(seen, wanted) for seen, wanted in zip(spread, self.want, strict=True)]
             if first.comparable and compare(got, self.want, precision=precision, slack=slack).agrees:
                 return "passed", Comparison(True, first.error, "within the model's own rounding noise")
-        if unstable_shape:
-            return "not run", Comparison(
-                False, first.error, "rounding alone changes the size of the model's result here"
-            )
+        if unstable_shape or (first.comparable and all(map(_reordered, got, self.want, spread))):
+            return "not run", Comparison(False, first.error, "near-ties decide the model's own result here")
         return "failed", first
+
+
+def _reordered(got: torch.Tensor, want: torch.Tensor, spread: torch.Tensor) -> bool:
+    """Whether noise made more elements jump than remain unexplained, as it does to a ranking full of ties."""
+    difference = (real(got) - real(want)).abs()
+    rounding = relative_tolerance(want.dtype) * (real(want).abs() + typical(real(want)))
+    left = difference[difference > rounding + _slack(spread, want)]
+    same_nans = torch.equal(real(got).isnan(), real(want).isnan())
+    return same_nans and (not len(left) or int((spread >= left.median()).sum()) > len(left))
 
 
 def _slack(spread: torch.Tensor, want: torch.Tensor) -> torch.Tensor:

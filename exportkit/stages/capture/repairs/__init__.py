@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from exportkit.patching import patched, substituted
-from exportkit.stages.capture.repairs import control_flow, numpy_calls, recurrent, torchvision_functions
+from exportkit.stages.capture.repairs import control_flow, legacy, numpy_calls, recurrent, torchvision_functions
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
+from exportkit.stages.capture.repairs.size_loops import SizeLoops
 from exportkit.stages.prepare.view import View
 
 
@@ -17,6 +18,7 @@ class Repairs:
         self._namespaces = view.namespaces
         self._numbers = SymbolicNumbers(view.namespaces)
         self._numpy = False
+        self._size_loops: bool | None = None  # False once they have been tried in vain
 
     @property
     def notes(self) -> list[str]:
@@ -24,7 +26,12 @@ class Repairs:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        swaps = [*control_flow.substitutes(), *recurrent.substitutes(), *torchvision_functions.substitutes()]
+        swaps = [
+            *control_flow.substitutes(),
+            *legacy.substitutes(),
+            *recurrent.substitutes(),
+            *torchvision_functions.substitutes(),
+        ]
         with ExitStack() as stack:
             if self._numpy:
                 swaps += numpy_calls.substitutes()
@@ -32,8 +39,15 @@ class Repairs:
                     stack.enter_context(patched(*swap))
                 stack.enter_context(numpy_calls.TracedNumpy())
             stack.enter_context(substituted(swaps, self._namespaces))
-            for repair in (recurrent.RecurrentLayers(), ComputedSizes(), self._numbers.applied()):
+            for repair in (
+                legacy.LegacyMethods(),
+                recurrent.RecurrentLayers(),
+                ComputedSizes(),
+                self._numbers.applied(),
+            ):
                 stack.enter_context(repair)
+            if self._size_loops:
+                stack.enter_context(SizeLoops().applied(self._numbers.shadowed))
             yield
 
     def escalate(self, error: BaseException | None) -> bool:
@@ -41,4 +55,14 @@ class Repairs:
         if "numpy" in str(error) and not self._numpy:
             self._numpy = True
             return True
-        return self._numbers.escalate()
+        if self._numbers.escalate():
+            return True
+        if error is None and self._size_loops is None and self._numbers.counted:
+            self._size_loops = True
+            return True
+        return False
+
+    def drop_size_loops(self) -> bool:
+        """Go back to unrolling loops at a fixed size. False if that is so already."""
+        was_on, self._size_loops = bool(self._size_loops), False if self._size_loops else self._size_loops
+        return was_on

@@ -32,7 +32,9 @@ def _either(_: Tensor, values: Sequence[Tensor], others: Sequence[Tensor]) -> li
     return [a.new_empty(list(map(size, a.shape, b.shape))) for a, b in zip(values, others, strict=True)]
 
 
-THEN, OTHERWISE, JOIN, REPEAT, UNTIL = (_marker(name, _either) for name in ("then", "otherwise", "join", "repeat", "until"))
+THEN, OTHERWISE, JOIN, REPEAT, UNTIL = (
+    _marker(name, _either) for name in ("then", "otherwise", "join", "repeat", "until")
+)
 
 
 def _flag(value: Any) -> Tensor:
@@ -60,7 +62,9 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
     def outline(tensor: Tensor) -> Any:
         return tensor.dtype, list(map(_torch.expression, tensor.shape))
 
-    start = _torch.tree_map_only((int, torch.SymInt), lambda n: torch.scalar_tensor(n, dtype=torch.int64), carried_inputs)
+    start = _torch.tree_map_only(
+        (int, torch.SymInt), lambda n: torch.scalar_tensor(n, dtype=torch.int64), carried_inputs
+    )
     nest, initial = _torch.tree_structure(start), _torch.tree_leaves(start)
     following = body_fn(*nest.unflatten(REPEAT(_flag(cond_fn(*start)), initial, initial)))
     _, results = _alike(initial, following, "The values that torch.while_loop carries", outline)

@@ -81,6 +81,15 @@ class SymbolicNumbers:
         self._seen: dict[int, Namespace] = {}
         self._shadowed: dict[int, Namespace] = {}
 
+    @property
+    def shadowed(self) -> list[Namespace]:
+        return list(self._shadowed.values())
+
+    @property
+    def counted(self) -> bool:
+        """Whether the last trace turned a size into a plain number, as `range` and iteration do."""
+        return bool(self._seen)
+
     def escalate(self) -> bool:
         fresh = self._seen.keys() - self._shadowed.keys()
         self._shadowed |= self._seen
@@ -89,7 +98,8 @@ class SymbolicNumbers:
     def _watched(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
             caller = sys._getframe(1)
-            if user_code.is_users(caller.f_code.co_filename):
+            size = value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else value
+            if not isinstance(_torch.expression(size), int) and user_code.is_users(caller.f_code.co_filename):
                 self._seen[id(caller.f_globals)] = caller.f_globals
             return original(value)
 
@@ -97,20 +107,25 @@ class SymbolicNumbers:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        shadowed = list(self._shadowed.values())
+        shadowed = self.shadowed
+        self._seen.clear()
         plain_hash = torch.SymInt.__hash__
 
         def hashed(size: torch.SymInt) -> int:
             # A cache keyed by shape then misses, so the trace holds the code that fills it.
             asked_by = sys._getframe(1)
             mine = user_code.is_users(asked_by.f_code.co_filename) and "einops" not in asked_by.f_code.co_filename
+            mine |= user_code.is_own(asked_by.f_code.co_filename)
             return hash((id(size.node.shape_env), str(size))) if mine else plain_hash(size)
 
         with ExitStack() as stack:
             stack.enter_context(patched(torch.SymInt, "__hash__", hashed))
+            for kind in (torch.SymInt, torch.SymFloat):  # what numpy.sqrt looks for on an object
+                stack.enter_context(patched(kind, "sqrt", _sqrt))
             for cls, name in _CONVERSIONS:
                 if hasattr(cls, name):
                     stack.enter_context(patched(cls, name, self._watched(getattr(cls, name))))
+            stack.enter_context(patched(torch.Tensor, "__iter__", self._watched(torch.Tensor.__iter__)))
             stack.enter_context(_Watcher(self._seen))
             if shadowed:
                 stack.enter_context(substituted([(math, "sqrt", _sqrt)], shadowed))
@@ -121,18 +136,35 @@ class SymbolicNumbers:
             yield
 
 
+def _selects_by_size(index: Any) -> bool:
+    """torch can read `x[:, n]` with a symbolic `n`, but fixes `n` when assigning to it."""
+    parts = index if isinstance(index, tuple) else (index,)
+    is_view = all(isinstance(part, (int, slice, torch.SymInt, type(None), type(...))) for part in parts)
+    return is_view and any(isinstance(part, torch.SymInt) for part in parts)
+
+
 class _Watcher(torch.overrides.TorchFunctionMode):
-    """Notes the code that converts tensors to numbers."""
+    """Notes the code that converts tensors to numbers, and keeps indices symbolic in assignments."""
 
     def __init__(self, seen: dict[int, Namespace]) -> None:
         super().__init__()
         self._seen = seen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.__len__, torch.Tensor.__int__, torch.Tensor.__float__):
+        measured = func is torch.Tensor.__len__ and args[0].ndim and not isinstance(args[0].shape[0], int)
+        measured = measured or (
+            func in (torch.unbind, torch.Tensor.unbind) and not all(isinstance(n, int) for n in args[0].shape)
+        )
+        if measured or func in (torch.Tensor.__int__, torch.Tensor.__float__):
             frame: Any = sys._getframe()
             while frame and not user_code.is_users(frame.f_code.co_filename):
                 frame = frame.f_back
             if frame:
                 self._seen[id(frame.f_globals)] = frame.f_globals
+        if func is torch.Tensor.__setitem__ and _selects_by_size(args[1]):
+            target, value = args[0][args[1]], args[2]
+            while isinstance(value, torch.Tensor) and value.ndim > target.ndim:
+                value = value.squeeze(0)
+            target.copy_(value) if isinstance(value, torch.Tensor) else target.fill_(value)
+            return None
         return func(*args, **kwargs or {})

@@ -25,7 +25,17 @@ def _twin(original: Any, shapes: Callable[..., Any]) -> None:
     ORIGINALS[_TWINS[original]] = original
 
 
-def _recurrent(x: torch.Tensor, state: Any, weights: Any, biased: bool, layers: int, dropout: float, train: bool, both_ways: bool, *_: Any) -> Any:
+def _recurrent(
+    x: torch.Tensor,
+    state: Any,
+    weights: Any,
+    biased: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    both_ways: bool,
+    *_: Any,
+) -> Any:
     states = state if isinstance(state, (list, tuple)) else [state]
     return x.new_empty(*x.shape[:-1], states[0].shape[-1] * (1 + both_ways)), *map(torch.empty_like, states)
 
@@ -38,7 +48,9 @@ def _packed(x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
 def _padded(data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, value: Any, length: Any) -> Any:
     rows = getattr(batch_sizes, "rows", None)
     rows = torch.library.get_ctx().new_dynamic_size(min=1) if rows is None else rows
-    return data.new_empty(*((rows, length) if batch_first else (length, rows)), *data.shape[1:]), batch_sizes.new_empty(rows)
+    return data.new_empty(*((rows, length) if batch_first else (length, rows)), *data.shape[1:]), batch_sizes.new_empty(
+        rows
+    )
 
 
 _LAYERS = {torch.lstm: aten.lstm, torch.gru: aten.gru, torch.rnn_tanh: aten.rnn_tanh, torch.rnn_relu: aten.rnn_relu}
@@ -71,4 +83,6 @@ def substitutes() -> list[tuple[Any, str, Any]]:
         """The check calls int() on the batch size."""
         return lambda self, x, hidden, batch_sizes: check(self, x, hidden, None) if batch_sizes is None else None
 
-    return [(cls, "check_forward_args", unless_packed(cls.check_forward_args)) for cls in (torch.nn.RNNBase, torch.nn.LSTM)]
+    return [
+        (cls, "check_forward_args", unless_packed(cls.check_forward_args)) for cls in (torch.nn.RNNBase, torch.nn.LSTM)
+    ]

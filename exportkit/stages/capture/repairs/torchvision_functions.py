@@ -30,7 +30,9 @@ def infer_scale(feature: Tensor, original_size: list[int]) -> float:
     small, large = feature.shape[-2], original_size[0]
     power = round(math.log2(_torch.example_value(small) / _torch.example_value(large)))
     ratio = torch.scalar_tensor(small, dtype=torch.float32) / torch.scalar_tensor(large, dtype=torch.float32)
-    torch.ops.aten._assert_async.msg(ratio.log2().round() == power, "exportkit: the image is too narrow for the feature pyramid")
+    torch.ops.aten._assert_async.msg(
+        ratio.log2().round() == power, "exportkit: the image is too narrow for the feature pyramid"
+    )
     return 2.0**power
 
 

@@ -1,0 +1,37 @@
+"""Idioms from before torch 0.4, which bypass the tracer or fix sizes: Variable, .data, .new and FloatTensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from exportkit.stages.prepare.devices import LEGACY_DTYPES, LegacyType, legacy_type
+
+
+class _Variable(type):
+    def __call__(cls, data: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return data.detach()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+
+class LegacyMethods(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        if func is torch.Tensor.new:
+            return legacy_type("Tensor", args[0].dtype)(*args[1:])
+        if func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], LegacyType):
+            return args[0].to(args[1].dtype)
+        return func(*args, **kwargs or {})
+
+
+def substitutes() -> list[tuple[Any, str, Any]]:
+    types = [
+        (torch, f"{name}Tensor", legacy_type(f"torch.{name}Tensor", dtype)) for name, dtype in LEGACY_DTYPES.items()
+    ]
+    engine = {"_execution_engine": vars(torch.autograd.Variable).get("_execution_engine")}
+    return [*types, (torch.autograd, "Variable", _Variable("Variable", (), engine))]
