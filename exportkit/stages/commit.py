@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -36,11 +37,17 @@ def _pending(path: Path) -> Path:
 def check_target(path: Path) -> None:
     if path.is_dir() or not path.name:
         raise InputError(f"{path} is a folder.", fix=f"name the file, as in {path / 'model.onnx'}.")
-    if (file := manifest_path(path)).exists() and not (file.is_file() and b'"backend"' in file.read_bytes()[:200]):
-        if file.is_dir() or file.stat().st_size > 40:
-            raise ArtifactError(
-                f"{file} exists and is not a manifest; it would be lost.", fix="move it, or choose another path."
-            )
+    if (file := manifest_path(path)).exists() and not (file.is_file() and _is_ours(file)):
+        raise ArtifactError(
+            f"{file} exists and is not a manifest; it would be lost.", fix="move it, or choose another path."
+        )
+
+
+def _is_ours(file: Path) -> bool:
+    """Also if it is cut short, or of another format version."""
+    with file.open("rb") as opened:
+        start = b"".join(opened.read(100).split())
+    return bool(re.match(rb'\{"format":\d+,"backend"', start)) or b'{"format":1,"backend"'.startswith(start)
 
 
 @contextmanager

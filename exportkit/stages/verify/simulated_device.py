@@ -148,13 +148,17 @@ def _serve(request: dict[str, Any]) -> None:
     torch.save(answers, request["exchange"])
 
 
+def pretend_cuda_exists() -> None:
+    if torch.backends.cuda.is_built():
+        torch.cuda._lazy_init = lambda: None
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
-    if torch.backends.cuda.is_built():
-        torch.cuda._lazy_init = lambda: None
-        torch._C._ensureCUDADeviceGuardSet()
+    pretend_cuda_exists()
     for line in sys.stdin:
         try:
             _serve(json.loads(line))

@@ -1,0 +1,170 @@
+import argparse
+import copy
+import json
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import exportkit
+from support import Net, assert_same, convnet, mlp
+
+
+def prefixed(model, prefix):
+    return {prefix + key: value for key, value in model.state_dict().items()}
+
+
+def with_optimiser(model):
+    optimiser = torch.optim.Adam(model.parameters())
+    model(torch.randn(2, 3, 8, 8)).sum().backward()
+    optimiser.step()
+    return {"model": model.state_dict(), "optimizer": optimiser.state_dict(), "epoch": 3}
+
+
+def sharded(model, path):
+    path.mkdir()
+    keys = list(state := model.state_dict())
+    files = {key: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, key in enumerate(keys)}
+    for file in set(files.values()):
+        safetensors.torch.save_file({key: state[key] for key in keys if files[key] == file}, path / file)
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def from_a_gpu(model, path):
+    torch.save(model.state_dict(), cpu := path.with_name("cpu"))
+    with zipfile.ZipFile(cpu) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:7"))
+    with pytest.raises(RuntimeError, match="CUDA"):
+        torch.load(path)
+
+
+SAVERS = {
+    "plain": lambda m, p: torch.save(m.state_dict(), p),
+    "old format": lambda m, p: torch.save(m.state_dict(), p, _use_new_zipfile_serialization=False),
+    "weight key": lambda m, p: torch.save({"weight": nn.DataParallel(m).state_dict()}, p),
+    "stacked": lambda m, p: torch.save(prefixed(m, "module._orig_mod.module."), p),
+    "inner wrapper": lambda m, p: torch.save({k.replace("0.", "0.module."): v for k, v in m.state_dict().items()}, p),
+    "optimiser": lambda m, p: torch.save(with_optimiser(m), p),
+    "objects": lambda m, p: torch.save(
+        {"net": m.state_dict(), "args": argparse.Namespace(a=1), "best": np.float64(1), "a": np.ones(3)}, p
+    ),
+    "lightning": lambda m, p: torch.save(
+        {"state_dict": prefixed(m, "model."), "callbacks": {"best": torch.ones(())}}, p
+    ),
+    "list": lambda m, p: torch.save([m.state_dict(), 70], p),
+    "equal copies": lambda m, p: torch.save({"model": m.state_dict(), "ema": m.state_dict()}, p),
+    "averaged": lambda m, p: torch.save(torch.optim.swa_utils.AveragedModel(m).state_dict(), p),
+    "safetensors": lambda m, p: safetensors.torch.save_file(prefixed(m, "module."), p),
+    "sharded": sharded,
+    "distributed": lambda m, p: dcp.save(with_optimiser(m), checkpoint_id=p, no_dist=True),
+    "gpu": from_a_gpu,
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_checkpoint_as_people_save_it(name, tmp_path):
+    trained = convnet()
+    SAVERS[name](trained, path := tmp_path / "épreuve 1.ckpt")
+    for wrap in (lambda m: m, lambda m: torch.compile(nn.DataParallel(checkpoint_wrapper(m)))):
+        exportkit.load_weights(wrap(fresh := convnet()), path)
+        torch.testing.assert_close(fresh.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_se_resnet_trained_in_data_parallel(tmp_path):
+    import timm
+
+    trained, x = timm.create_model("seresnet50", num_classes=7, zero_init_last=False).eval(), torch.randn(3, 3, 32, 32)
+    torch.save({"weight": nn.DataParallel(trained).state_dict()}, tmp_path / "70.pth")
+    model = timm.create_model("seresnet50", num_classes=7)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model.load_state_dict(torch.load(tmp_path / "70.pth")["weight"])
+    model = exportkit.load_weights(nn.DataParallel(model), tmp_path / "70.pth")
+    assert_same(exportkit.export(model, x[:1], backend="torchscript")(x), trained(x))
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "module.module."])
+def test_real_submodule_named_module(prefix):
+    def build():
+        model = nn.Linear(2, 2)
+        model.module = nn.Linear(2, 2)
+        return model
+
+    trained = build()
+    torch.testing.assert_close(
+        exportkit.load_weights(build(), prefixed(trained, prefix)).state_dict(), trained.state_dict()
+    )
+
+
+def test_tied_weights():
+    def build():
+        model = Net(None)
+        model.b.weight = model.a.weight
+        return model
+
+    state = build().state_dict()
+    assert torch.equal(
+        exportkit.load_weights(build(), {k: v for k, v in state.items() if k != "a.weight"}).a.weight, state["b.weight"]
+    )
+    with pytest.raises(exportkit.CheckpointError, match="tied"):
+        exportkit.load_weights(build(), Net(None).state_dict())
+
+
+def edited(**changes):
+    return {key: value for key, value in (mlp().state_dict() | changes).items() if value is not None}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "message"),
+    [
+        (edited(**{"2.bias": None}), "missing from the checkpoint: 2.bias"),
+        (edited(**{"4.weight": torch.ones(1)}), "not in the model: 4.weight"),
+        (edited(**{"2.bias": torch.ones(9)}), r"2.bias is \[9\], and the model's is \[3\]"),
+        ({"model": edited(), "model_ema": edited()}, "2 different sets.*'model', 'model_ema'"),
+        (edited() | prefixed(mlp(), "ema."), "2 different sets"),
+        (prefixed(mlp(), "net.") | {"loss.weight": torch.ones(3)}, "loss.weight\n.*key='net'"),
+        ({"epoch": 3}, "missing from the checkpoint"),
+        ("no such file.pt", "Cannot read"),
+    ],
+)
+def test_misfit_is_named_and_model_is_untouched(checkpoint, message):
+    model = mlp()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(exportkit.CheckpointError, match=message):
+        exportkit.load_weights(model, checkpoint)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_key_chooses():
+    both = {"model": edited(), "ema": edited()}
+    assert torch.equal(exportkit.load_weights(mlp(), both, key="ema")[0].weight, both["ema"]["0.weight"])
+
+
+def test_whole_model_needs_opt_in_and_no_code_runs_without_it(tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    trained = mlp()
+    torch.save({"model": trained}, tmp_path / "whole.pt")
+    with pytest.raises(exportkit.CheckpointError, match="allow_pickle=True"):
+        exportkit.load_weights(mlp(), tmp_path / "whole.pt")
+    assert torch.equal(exportkit.load_weights(mlp(), tmp_path / "whole.pt", allow_pickle=True)[0].bias, trained[0].bias)
+    torch.save({"model": trained.state_dict(), "note": Touches()}, tmp_path / "noted.pt")
+    exportkit.load_weights(mlp(), tmp_path / "noted.pt")
+    assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "damaged"), (b"PK\x03\x04 cut", "damaged"), (b"version https://git-lfs.github.com", "LFS")],
+)
+def test_damaged_file(content, message, tmp_path):
+    (tmp_path / "w.pt").write_bytes(content)
+    with pytest.raises(exportkit.CheckpointError, match=message):
+        exportkit.load_weights(mlp(), tmp_path / "w.pt")

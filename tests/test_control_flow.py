@@ -1,0 +1,214 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import exportkit
+from support import Net, assert_same, check, natively, rows, sequences
+
+
+def two_ifs(self, x):
+    y = self.a(x)
+    if y.sum() > 0:
+        y = y * 2
+    if y.mean() < 0 and x[0, 0].item() > 0:
+        return self.b(y).relu()
+    return self.b(y) - y
+
+
+def shrink(self, x):
+    rounds = x.new_zeros(())
+    while x.abs().max() > 1:
+        x, rounds = x / 2, rounds + 1
+    return x, rounds
+
+
+def until_done(self, x):
+    while not (x.abs() < 0.5).all():
+        previous, x = x, x * 0.3
+        x = x - previous / 10
+    return x
+
+
+def early_exit(self, x):
+    for _ in range(4):
+        x = self.a(x) / 4
+        if x.abs().max() < 0.2:
+            break
+    return x
+
+
+def empty_selection(self, x):
+    kept = x[x[:, 0] > 0.3]
+    return x.new_zeros(6) if len(kept) == 0 else self.a(kept).mean(0)
+
+
+ON_VALUES = [
+    two_ifs,
+    shrink,
+    until_done,
+    early_exit,
+    empty_selection,
+    lambda s, x: x * x.max().item() + float(x.mean()) + int(x.abs().sum()),
+    lambda s, x: x[(x[:, 0] > 0).nonzero().squeeze()].reshape(-1, 6),
+    lambda s, x: torch.cond(x.sum() > 0, s.a, lambda v: s.b(v).sin(), (x,)) + 1,
+    lambda s, x: torch.while_loop(
+        lambda i, v: i < x.abs().max(), lambda i, v: (i + 1, s.a(v).tanh()), (torch.zeros(()), x)
+    )[1],
+    lambda s, x: torch.distributions.Normal(s.a(x), 1.0).log_prob(x),
+]
+
+
+@pytest.mark.parametrize("function", ON_VALUES)
+def test_choices_on_values_are_real_branches(function):
+    probes = [
+        (torch.randn(n, 6) * scale + shift,)
+        for n in (1, 5)
+        for scale, shift in [(1, 0), (0.01, 0), (1, 4), (1, -4), (30, 0)]
+    ]
+    model = Net(function)
+    check(model, rows(2), probes, model)
+
+
+def by_length(self, x):
+    return x * 2 if x.shape[1] > 16 else x.flip(1)
+
+
+def recurrence(self, x):
+    state, outputs = x.new_zeros(x.size(0), 6), []
+    for step in range(x.size(1)):
+        outputs.append(state := torch.tanh(self.a(x[:, step]) + self.b(state)))
+    return torch.stack(outputs, 1), state
+
+
+def discounted(self, x):
+    result, total = torch.zeros_like(x), 0
+    for step in reversed(range(x.shape[1])):
+        result[:, step] = total = total * 0.9 + x[:, step]
+    return result
+
+
+def cached_by_shape(self, x):
+    if (length := x.shape[1]) not in self.cache:
+        self.cache[length] = torch.arange(length).sin()[:, None]
+    return x + self.cache[length]
+
+
+def rotary_table(self, x):
+    if x.shape[1] > len(self.table):
+        self.table = torch.arange(x.shape[1]).cos()
+    return x * self.table[: x.shape[1], None]
+
+
+ON_SIZES = [
+    by_length,
+    recurrence,
+    discounted,
+    cached_by_shape,
+    rotary_table,
+    lambda s, x: x if len(x) == 1 else x - x.sum(0) / len(x),
+    lambda s, x: x.sum((1, 2), keepdim=True).squeeze(),
+    lambda s, x: x[:, : int(x.shape[1] * 0.5) + 1] / math.sqrt(x.shape[1]) / np.sqrt(x.shape[0]),
+    lambda s, x: (F.pad(x, (0, 0, 0, 4 - x.shape[1] % 4)) if x.shape[1] % 4 else x).unflatten(1, (-1, 4)).mean(2),
+    lambda s, x: torch.cat([s.a(row)[None] * (index + 1) for index, row in enumerate(x)]),
+    lambda s, x: sum(s.a(step) for step in x.unbind(1)),
+    lambda s, x: torch.stack([torch.stack([s.a(x[b, t]) for t in range(x.shape[1])]) for b in range(len(x))]),
+    lambda s, x: s.lstm(x),
+    lambda s, x: s.gru(x),
+    lambda s, x: torch.fft.irfft(torch.fft.rfft(x, dim=1) * 2j, n=x.shape[1], dim=1),
+    lambda s, x: (
+        x.data + torch.autograd.Variable(torch.FloatTensor(x.size(0), 1, 6).zero_()) + x.new(x.size(1), 1).fill_(1)
+    ),
+    lambda s, x: torch.from_numpy(np.exp(x.numpy()) - np.median(x.numpy(), axis=1, keepdims=True)),
+]
+
+
+@pytest.mark.parametrize("function", ON_SIZES)
+def test_sizes_stay_free(function):
+    layers = {"lstm": nn.LSTM(6, 4, 2, batch_first=True, bidirectional=True), "gru": nn.GRU(6, 4)}
+    model = Net(function, cache={5: torch.arange(5).sin()[:, None]}, table=torch.arange(16).cos(), **layers)
+    check(model, sequences((2, 5), (3, 7)), sequences((2, 5), (1, 1), (5, 2), (1, 16), (2, 41)))
+
+
+def test_raise_in_the_model_is_a_raise_in_the_file(backend):
+    def forward(self, x):
+        if (x > 1000).any():
+            raise ValueError("too large")
+        return x * 2
+
+    (artifact,) = check(Net(forward), rows(2), rows(3), backends=[backend])
+    with pytest.raises(Exception, match="the model rejects this input"):
+        natively(artifact.path)(torch.full((2, 6), 2000.0))
+
+
+def test_question_about_weights_is_answered_at_export():
+    model = Net(lambda s, x: x * s.gain.item() if s.gain > 1 else x[: int(s.gain)], gain=torch.tensor(3.0))
+    assert not any("ways" in note for note in check(model, rows(2), rows(5))[0].report.changed)
+
+
+def test_python_counter_in_a_loop_fixes_the_size_rather_than_lie():
+    def mean(self, x):
+        count = total = 0
+        for row in x:
+            count, total = count + 1, total + row
+        return total / count
+
+    artifact = exportkit.export(Net(mean), torch.ones(3, 6), verify=False)
+    assert_same(artifact(torch.ones(3, 6)), torch.ones(6))
+    with pytest.raises(exportkit.InputError, match="valid only for"):
+        artifact(torch.ones(5, 6))
+
+
+def test_too_many_paths_are_refused_with_the_line_and_a_rewrite():
+    def forward(self, x):
+        for column in range(6):
+            x = x + 1 if x[0, column] > 0 else x * 2
+        return x
+
+    with pytest.raises(exportkit.CaptureError, match=r"more than 16 ways.*\n.*x\[0, column\] > 0.*\n.*torch.cond"):
+        exportkit.export(Net(forward), torch.ones(2, 6))
+
+
+def test_branches_of_different_structure_are_refused():
+    with pytest.raises(exportkit.CaptureError, match="different structures"):
+        exportkit.export(Net(lambda s, x: (x, None) if x.sum() > 0 else (x, x)), torch.ones(2, 6))
+
+
+def test_autocast_region():
+    def forward(self, x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            y = self.a(x).relu()
+        return self.b(y.float())
+
+    check(Net(forward), rows(2), rows(1, 5), tolerance=2e-2)
+
+
+@torch.library.custom_op("exportkit_tests::triple", mutates_args=())
+def triple(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() * 3)
+
+
+triple.register_fake(torch.empty_like)
+
+
+def test_custom_operator_takes_a_supplied_translation():
+    from exportkit_onnx import OnnxOptions
+
+    model, operator = Net(lambda s, x: triple(s.a(x))), torch.ops.exportkit_tests.triple
+    with pytest.raises(
+        exportkit.LowerError, match=r"exportkit_tests.triple(.|\n)*test_control_flow.py(.|\n)*decompositions"
+    ):
+        exportkit.export(model, *rows(2))
+    for options in (
+        OnnxOptions(decompositions={operator: lambda x: x * 3}),
+        OnnxOptions(translations={operator: lambda g, x: g.Mul(x, 3)}),
+    ):
+        check(model, rows(2), rows(5), backends=["onnx"], options=options)
+    with pytest.raises(exportkit.VerifyError, match="triple"):
+        exportkit.export(model, *rows(2), options=OnnxOptions(decompositions={operator: lambda x: x * 2}))
+    artifact, x = exportkit.export(model, *rows(2), backend="torchscript"), torch.randn(5, 6)
+    assert_same(artifact(x), model(x))
+    assert "the runtime must have exportkit_tests.triple registered" in artifact.report.changed
