@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_structure
@@ -23,7 +24,7 @@ __all__ = ["DispatchMode", "tree_leaves", "tree_map", "tree_map_only", "tree_str
 
 Operator = torch._ops.OpOverload
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-sym_sqrt = torch.sym_sqrt  # type: ignore[attr-defined]
+sym_sqrt = torch.sym_sqrt
 
 
 class DispatchMode(TorchDispatchMode):
@@ -36,6 +37,11 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def honouring_conjugates() -> Any:
+    """Inside a dispatch mode, a composite operator's lazily conjugated views would lose their sign."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate, False)
 
 
 def schema(target: Any) -> Any:
@@ -80,7 +86,7 @@ def _faking(values: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if fake := next((leaf.fake_mode for leaf in tree_leaves(values) if is_fake(leaf)), None):
             stack.enter_context(fake)
-            stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+            stack.enter_context(enable_python_dispatcher())
             stack.enter_context(size_oblivious())
             if fake.shape_env:
                 stack.enter_context(fake.shape_env.suppress_guards())
@@ -92,7 +98,7 @@ def size_oblivious() -> Any:
     """Without this, tracing takes every free size to be 2 or more and drops tests for 1."""
     import torch.fx.experimental._config as config
 
-    return config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return config.patch(backed_size_oblivious=True)
 
 
 def run_fake(target: Any, args: Any, kwargs: Any) -> Any:
@@ -109,7 +115,7 @@ def _symbolic(expr: Any, env: Any, kind: type) -> Any:
     from torch.fx.experimental.sym_node import _NO_HINT, SymNode
 
     wrapper = {bool: torch.SymBool, int: torch.SymInt, float: torch.SymFloat}[kind]
-    return wrapper(SymNode(expr, env, kind, _NO_HINT))  # type: ignore[arg-type]
+    return wrapper(SymNode(expr, env, kind, _NO_HINT))
 
 
 def as_symbolic(size: Any, tensor: Any) -> Any:
@@ -152,7 +158,7 @@ def with_own_symbol(size: torch.SymInt, marker: Any) -> Any:
 
     if size.node.hint is None:
         return size
-    env, tracer = size.node.shape_env, get_proxy_mode().tracer  # type: ignore[union-attr]
+    env, tracer = size.node.shape_env, get_proxy_mode().tracer
     fresh = _fresh_size(env, f"computed{len(env.var_to_range)}", size.node.hint)
     env.constrain_symbol_range(fresh.node.expr, 1, _infinity())
     proxy = tracer.create_proxy("call_function", marker, (get_proxy_slot(size, tracer).force(),), {})
@@ -231,15 +237,30 @@ def node_of(tensor: torch.Tensor) -> Node | None:
     """During a trace, the node that a fake tensor comes from."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-    slot = get_proxy_slot(tensor, get_proxy_mode().tracer, None)  # type: ignore[union-attr, call-overload]
+    slot = get_proxy_slot(tensor, get_proxy_mode().tracer, None)
     return slot.proxy.node if slot else None
+
+
+def record_lines() -> None:
+    """During a trace: note the user's line on each node. torch's own record is slower, and sees only `forward`."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    tracer: Any = get_proxy_mode().tracer
+    create = tracer.create_node
+
+    def create_node(*args: Any, **kwargs: Any) -> Node:
+        node = create(*args, **kwargs)
+        node.meta["line"] = current_line()
+        return node
+
+    tracer.record_stack_traces, tracer.create_node = False, create_node
 
 
 def traced_constant(node: Node) -> Any:
     """During a trace, the real tensor behind a `get_attr` node."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return functools.reduce(getattr, str(node.target).split("."), get_proxy_mode().tracer.root)  # type: ignore[union-attr]
+    return functools.reduce(getattr, str(node.target).split("."), get_proxy_mode().tracer.root)
 
 
 @contextmanager
@@ -323,9 +344,9 @@ class _LocatedGuards(list[Any]):
 class Assumptions:
     """What a trace has taken for granted about sizes."""
 
-    def __init__(self, inputs: Sequence[torch.Tensor], mode: Any = None) -> None:
+    def __init__(self, inputs: Sequence[Any], mode: Any = None) -> None:
         mode = mode or torch._guards.detect_fake_mode(inputs)
-        self.env: Any = mode.shape_env  # type: ignore[union-attr]
+        self.env: Any = mode.shape_env
         self.symbols = {
             size.node._expr: conditions.size((index, dim))
             for index, tensor in enumerate(inputs)
@@ -445,7 +466,7 @@ def trace_alone(
             for index, value in enumerate(inputs)
             if isinstance(value, torch.SymInt) and value.node._expr not in assumptions.symbols
         }
-        with torch._dispatch.python.enable_python_dispatcher():
+        with enable_python_dispatcher():
             return make_fx(function, pre_dispatch=not open_composites)(*inputs), assumptions
 
 
@@ -499,7 +520,7 @@ class Restater:
         from torch.export import ExportedProgram, ModuleCallEntry
         from torch.utils._sympy.value_ranges import ValueRanges
 
-        for node in (node for part in module.modules() for node in part.graph.nodes if "val" in node.meta):  # type: ignore[union-attr]
+        for node in (node for part in module.modules() for node in part.graph.nodes if "val" in node.meta):
             node.meta["val"] = self(node.meta["val"])
         # Our own guards state the valid sizes; these ranges only keep the loader from assuming "2 or more".
         ranges = {size.node.expr: ValueRanges(0, _infinity()) for size in self._sizes.values()}

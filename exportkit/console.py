@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import os
@@ -62,7 +63,7 @@ def quiet() -> Iterator[None]:
     with ExitStack() as stack:
         if path := os.environ.get("EXPORTKIT_LOG"):
             stack.enter_context(debug_log(path))
-        stack.callback(lambda: chatter.tell() and log.debug("%s", chatter.getvalue()))
+        stack.callback(lambda: log.debug("%s", chatter.getvalue()) if chatter.tell() else None)
         for name, logger in list(logging.root.manager.loggerDict.items()):
             if name.partition(".")[0] == "torch" and isinstance(logger, logging.Logger) and logger.handlers:
                 stack.callback(setattr, logger, "handlers", logger.handlers)
@@ -75,6 +76,18 @@ def quiet() -> Iterator[None]:
         except Exception:
             log.debug("failed", exc_info=True)
             raise
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Tracing makes millions of long-lived objects, which the cycle collector would scan again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

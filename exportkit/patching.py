@@ -10,6 +10,7 @@ from typing import Any
 
 Namespace = dict[str, Any]
 _ABSENT = object()
+_NOT_THE_MODELS = sys.stdlib_module_names | {"torch", "exportkit"}
 
 
 @contextmanager
@@ -48,13 +49,16 @@ def substituted(swaps: Iterable[tuple[Any, str, Any]], namespaces: Iterable[Name
         yield
 
 
-def namespaces_of(classes: Iterable[type]) -> list[Namespace]:
-    """The globals in which the methods of these classes run, torch's own aside."""
-    found = {}
-    for cls in {base for cls in classes for base in cls.__mro__}:
-        if cls.__module__.partition(".")[0] not in ("torch", "builtins", "typing", "abc", "exportkit"):
-            functions = [inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member)]
-            spaces = [getattr(function, "__globals__", {}) for function in functions]
-            spaces += [vars(sys.modules[cls.__module__])] if cls.__module__ in sys.modules else []
-            found |= {id(space): space for space in spaces}
+def namespaces_of(objects: Iterable[Any]) -> list[Namespace]:
+    """The globals in which these objects' methods, and the functions that they hold, run; torch's own aside."""
+    objects, found = list(objects), {}
+    classes = {base for cls in set(map(type, objects)) for base in cls.__mro__}
+    functions = [
+        member for owner in (*classes, *objects) for member in vars(owner).values() if inspect.isfunction(member)
+    ]
+    spaces = [getattr(inspect.unwrap(function), "__globals__", {}) for function in functions]
+    for space in [*spaces, *(vars(sys.modules[cls.__module__]) for cls in classes if cls.__module__ in sys.modules)]:
+        package = space.get("__name__", "builtins").partition(".")[0]
+        if package == "__main__" or package not in _NOT_THE_MODELS:
+            found[id(space)] = space
     return list(found.values())

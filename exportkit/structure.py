@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -10,7 +11,6 @@ import math
 import re
 import sys
 import types
-from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -34,7 +34,7 @@ class Record(dict[Any, Any]):
             raise AttributeError(name) from None
 
 
-def _parts(tree: Any) -> tuple[str, dict[Any, Any]] | None:
+def _parts(tree: Any) -> tuple[Any, dict[Any, Any]] | None:
     """The kind of a container and its members by key."""
     if isinstance(tree, Mapping):
         return "dict", dict(tree)
@@ -157,10 +157,11 @@ def _imported(name: Any) -> Any:
 def _maker(spec: Spec) -> Callable[[list[Any]], Any]:
     if spec.kind in ("list", "tuple"):
         return list if spec.kind == "list" else tuple
-    cls, keys = _imported(spec.value), spec.keys
+    cls = _imported(spec.value)
+    keys: Any = spec.keys
     if spec.kind == "namedtuple":
         if cls is None or getattr(cls, "_fields", None) != keys:
-            cls = namedtuple("Result", map(str, keys), rename=True)  # type: ignore[misc]
+            cls = collections.namedtuple("Result", map(str, keys), rename=True)  # type: ignore[misc, no-redef]
         return lambda members: tuple.__new__(cls, members)
     if spec.kind == "dict" and dataclasses.is_dataclass(cls):
         return lambda members: cls(**dict(zip(keys, members, strict=True)))  # type: ignore[operator]

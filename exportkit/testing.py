@@ -19,7 +19,7 @@ def assert_exports(
     `settings` are those of `exportkit.export`. Returns the last artifact.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
-    names = [backend] if not isinstance(backend, (list, tuple)) else list(backend)
+    names: list[Any] = [backend] if not isinstance(backend, (list, tuple)) else list(backend)
     if settings.get("verify") is False or not names:
         raise exportkit.InputError("assert_exports needs at least one backend, and the cross-check on.")
     shared = {key: settings.pop(key) for key in ("examples", "methods", "dynamic_shapes") if key in settings}

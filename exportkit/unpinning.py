@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import io
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ import torch
 from exportkit import _torch, console, structure
 from exportkit.artifact.loaded import PathLike, as_path
 from exportkit.artifact.manifest import manifest_path
-from exportkit.artifact.report import Check, Report
+from exportkit.artifact.report import Check, Report, Status
 from exportkit.errors import ArtifactError, InputError, VerifyError, brief
 from exportkit.native import open_with_operators
 from exportkit.stages import commit
@@ -88,12 +88,12 @@ def _rewrite(method: Any, module: Any) -> list[str]:
         for use in node.output().uses() if pinned else ():
             if not (pinned == "cpu" and _is_meant_for_host(use)):
                 use.user.replaceInput(use.offset, device)
-                lifted.append(pinned)
+                lifted.append(str(pinned))
         if (position := _host_operand(node)) is not None:  # map_location moves constants, host operands among them
             with graph.insert_point_guard(node):
                 node.replaceInput(position, graph.insert("aten::cpu", [node.inputsAt(position)]))
     _torch.drop_dead_script(graph)
-    return list(filter(None, lifted))
+    return lifted
 
 
 def _read(source: Path) -> tuple[Any, dict[str, Any]]:
@@ -123,43 +123,50 @@ def _refuse_leftovers(file: Path) -> None:
                 )
 
 
+def _on_host(source: Path) -> Any:
+    """The reference: the source file itself, with every GPU in its text replaced by the CPU."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            if name.endswith(".py"):
+                data = re.sub(rb'device\("cuda[^"]*"', b'device("cpu"', data).replace(b"torch.cuda(", b"torch.cpu(")
+            new.writestr(name, data)
+    buffer.seek(0)
+    return torch.jit.load(buffer, map_location="cpu")
+
+
+def _call(module: Any, method: str, inputs: Any, device: Any) -> list[torch.Tensor]:
+    moved = _torch.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), inputs)
+    with seeded(), full_float32(), torch.no_grad():
+        return [tensor.cpu() for tensor in structure.tensors_of(getattr(module, method)(*moved))]
+
+
+def _verdict(method: str, label: str, got: Any, want: list[torch.Tensor]) -> Check:
+    if isinstance(got, str):
+        return Check(method, label, "failed", got)
+    comparison = compare(got, want)
+    return Check(method, label, "passed" if comparison.agrees else "failed", comparison.detail, comparison.error)
+
+
 def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report: Report) -> None:
-    """The reference is the source file itself, with every device that it names taken to be the CPU."""
-
-    def note(method: str, label: str, got: Any, want: Any) -> None:
-        comparison = None if isinstance(got, str) else compare(got, want)
-        status = "passed" if comparison and comparison.agrees else "failed"
-        report.checks.append(
-            Check(method, label, status, *([comparison.detail, comparison.error] if comparison else [got]))
-        )  # type: ignore[arg-type, list-item]
-
-    try:
-        wanted = simulation.run("torchscript", source, calls, device="cpu")
-        simulated = simulation.run("torchscript", result, calls)
-    except simulation.Unavailable as error:
-        raise VerifyError(
-            f"The check cannot run: {error}.", fix="leave the inputs out to write the file unchecked."
-        ) from error
-    for (method, inputs), want, got in zip(calls, wanted, simulated, strict=True):
-        if isinstance(want, str):
-            raise InputError(f"{source.name} itself fails on the inputs for {method}: {want}")
-        note(method, simulation.LABEL, got, want)
+    reference = _on_host(source)
+    for method, inputs in calls:
+        try:
+            want = _call(reference, method, inputs, "cpu")
+        except Exception as error:
+            raise InputError(f"{source.name} itself fails on the inputs for {method}: {brief(error)}") from error
+        try:
+            (got,) = simulation.run("torchscript", result, [(method, inputs)])
+            report.checks.append(_verdict(method, simulation.LABEL, got, want))
+        except simulation.Unavailable:
+            report.checks.append(Check(method, simulation.LABEL, "not run", "a new process cannot open the file"))
         for device in devices_to_check(Verify()):
             try:
-                module = torch.jit.load(result, map_location=device)
-                moved = _torch.tree_map_only(
-                    torch.Tensor, functools.partial(torch.Tensor.to, device=device, copy=True), inputs
-                )
-                with seeded(), full_float32(), torch.no_grad():
-                    note(
-                        method,
-                        str(device),
-                        [t.cpu() for t in structure.tensors_of(getattr(module, method)(*moved))],
-                        want,
-                    )
-            except RuntimeError as error:
-                short = is_out_of_memory(error, device)
-                report.checks.append(Check(method, str(device), "not run" if short else "failed", brief(error)))
+                got = _call(torch.jit.load(result, map_location=device), method, inputs, device)
+                report.checks.append(_verdict(method, str(device), got, want))
+            except Exception as error:
+                status: Status = "not run" if is_out_of_memory(error, device) else "failed"
+                report.checks.append(Check(method, str(device), status, brief(error)))
     if failed := next((check for check in report.checks if check.status == "failed"), None):
         failure = VerifyError(f"The rewritten file is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
         failure.report = report

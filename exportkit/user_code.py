@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
-import re
 import sys
 import sysconfig
 import traceback
@@ -33,6 +33,7 @@ class Line:
         return f"{os.path.basename(self.file)}:{self.number}"
 
 
+@functools.cache
 def is_users(file: str) -> bool:
     """Model libraries count as the user's code; torch, the standard library and generated code do not."""
     standard = file.startswith(_STDLIB) and "site-packages" not in file
@@ -54,7 +55,3 @@ def current_line() -> Line | None:
 def line_of_error(error: BaseException) -> Line | None:
     frames = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
     return _innermost(reversed(frames))
-
-
-def line_of_trace(text: str) -> Line | None:
-    return _innermost((file, int(number)) for file, number in reversed(re.findall(r'File "(.*)", line (\d+)', text)))

@@ -1,4 +1,4 @@
-"""Exports library models with default settings: every torchvision family, and a seeded draw of timm and transformers."""
+"""Exports with default settings: every torchvision family, and a seeded draw from timm and transformers."""
 
 import argparse
 import copy
@@ -23,6 +23,7 @@ from exportkit.stages.prepare.declared import declared_example
 from exportkit.structure import tensors_of
 
 SEED, TIMM_FAMILIES, ARCHITECTURES = 0, 40, 30
+FIXED_SIZE = ("vit", "maxvit", "mvit", "s3d")  # the other torchvision models get small images
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "dim", "embedding_size", "emb_dim"], 64),
     **dict.fromkeys(["intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim", "d_inner"], 96),
@@ -125,7 +126,7 @@ def case(name):
         if library == "torchvision":
             backbone = {"weights_backbone": None} if "segmentation" in home else {}
             model = torchvision.models.get_model(kind, weights=None, **backbone)
-            side = {"inception_v3": 299, "r2plus1d_18": 112, "mc3_18": 112, "raft_small": 128}.get(kind, 224)
+            side = {"inception_v3": 139, "raft_small": 128}.get(kind, 224 if kind.startswith(FIXED_SIZE) else 64)
             shape = (2, 3, *([16] if "video" in home else []), side, side)
             examples = [exportkit.Call(*(torch.randn(shape) for _ in range(1 + ("flow" in home))))]
         else:

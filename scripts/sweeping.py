@@ -8,6 +8,7 @@ import json
 import multiprocessing.connection
 import os
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -98,13 +99,15 @@ def _work(run, jobs, results, seconds):
     os.dup2(2, 1)
 
     def record(name, tool, verdict, detail):
+        row = {"name": name, "tool": tool, "verdict": verdict, "seconds": round(time.monotonic() - start, 1)}
         with results.open("a") as file:
             print(
-                json.dumps({"name": name, "tool": tool, "verdict": verdict, "detail": " ".join(detail.split())[:400]}),
+                json.dumps(row | {"detail": " ".join(detail.split())[:400]}),
                 file=file,
             )
 
     for name, tool in jobs:
+        start = time.monotonic()
         record(name, tool, "crashed", "the process died or timed out")  # stands unless a later line replaces it
         faulthandler.dump_traceback_later(seconds, exit=True)
         try:

@@ -57,7 +57,8 @@ def test_list_length_is_fixed():
 
 def test_unknown_class_comes_back_as_a_record(tmp_path):
     exportkit.export(Net(lambda s, x: Reading(x + 1)), torch.ones(2), path=tmp_path / "m.onnx")
-    code = "import sys, torch, exportkit; r = exportkit.load(sys.argv[1])(torch.ones(1)); print(r.value, r['offset'], 'test_calls' in sys.modules)"
+    code = "import sys, torch, exportkit; r = exportkit.load(sys.argv[1])(torch.ones(1))\n"
+    code += "print(r.value, r['offset'], 'test_calls' in sys.modules)"
     assert python(code, tmp_path / "m.onnx").strip() == "tensor([2.]) None False"
 
 

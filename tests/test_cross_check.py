@@ -200,7 +200,7 @@ def test_lost_guard_is_found():
         if node.target in plugin.ASSERTIONS:
             node.update_arg(0, True)
 
-    model = Net(lambda s, x: x if x.shape[1] < 9 else x * [1, 2][x.argmax() % 2])
+    model = Net(lambda s, x: x if x.shape[1] < 9 else x * [2, 3][x.argmax() % 2])
     with pytest.raises(exportkit.VerifyError):
         exportkit.export(model, examples=sequences((2, 3), (2, 5)), backend=faulty("onnx", drop))
 

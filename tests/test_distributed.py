@@ -153,7 +153,7 @@ def on_rank(rank, folder, scenarios):
 )
 def test_two_ranks(scenarios, tmp_path):
     context = torch.multiprocessing.spawn(on_rank, (tmp_path, scenarios), nprocs=2, join=False)
-    finished = any(context.join(120) for _ in range(2))
+    finished = any(context.join(60) for _ in range(2))
     for process in context.processes:
         process.kill()
     assert finished, "a rank hangs"

@@ -38,6 +38,7 @@ def scattering(monkeypatch):
     def wrap(module, cls=nn.DataParallel):
         wrapper = cls(module)
         wrapper.device_ids, wrapper.src_device_obj, wrapper.output_device = [0, 1], torch.device("cpu"), 0
+        wrapper.dim = 0
         return wrapper
 
     return wrap
@@ -233,6 +234,7 @@ def build(nest, wrapped):
     if isinstance(nest, int):
         return Net(DEVICE_USES[nest] if wrapped or nest != 3 else lambda s, x: s.a(x) + 1)
     parts = [build(part, wrapped) for part in nest[1:]]
+    wrapped = wrapped and nest[0] != type(parts[0]).__name__  # compiling twice gives a function
     return Pair(nest[0], parts) if len(parts) == 2 else WRAPPERS[nest[0]](parts[0]) if wrapped else parts[0]
 
 

@@ -13,7 +13,10 @@ from onnx import TensorProto
 OPSET = 20
 _NAMES = {
     **{torch.float32: "float", torch.float64: "double", torch.float16: "float16", torch.bfloat16: "bfloat16"},
-    **{getattr(torch, name): name for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()},
+    **{
+        getattr(torch, name): name
+        for name in ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+    },
 }
 TO_ONNX = {dtype: getattr(TensorProto, name.upper()) for dtype, name in _NAMES.items()}
 FROM_ONNX = {code: dtype for dtype, code in TO_ONNX.items()}

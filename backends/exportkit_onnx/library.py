@@ -22,12 +22,14 @@ _OPSET = onnxscript.opset18
 # The operator sweep found these to differ from torch for some arguments.
 _UNFAITHFUL = {
     f"aten::{name}"
-    for name in "cross special_erfcx cross_entropy_loss _scaled_dot_product_flash_attention_for_cpu linspace lstm.input gru.input".split()
+    for name in """
+    cross special_erfcx cross_entropy_loss _scaled_dot_product_flash_attention_for_cpu linspace lstm.input gru.input
+    """.split()
 }
 
 
 def translate(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
-    registry, name = registration.default_registry, node.target.name()  # type: ignore[union-attr]
+    registry, name = registration.default_registry, node.target.name()
     if name in _UNFAITHFUL or name not in registry or not registry[name].overloads:
         return NotImplemented
     inputs: dict[str, SymbolicTensor] = {}

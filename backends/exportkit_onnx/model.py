@@ -11,7 +11,7 @@ import torch
 from onnx import helper
 
 import exportkit
-from exportkit.plugin import LowerError, Port, Program, expression, inputs_of
+from exportkit.plugin import LowerError, Port, Program, expression, inputs_of, outputs_of
 from exportkit_onnx import dtypes
 from exportkit_onnx.builder import Value
 from exportkit_onnx.operators.complex import Complex
@@ -51,7 +51,8 @@ def _prune(graph: onnx.GraphProto) -> set[str]:
 def _merge_output_copies(graph: onnx.GraphProto) -> None:
     """Give an output's name to the node that computes it, in place of an Identity."""
     made = {name for node in graph.node for name in node.output}
-    outputs, renamed = {output.name for output in graph.output}, {}
+    outputs = {output.name for output in graph.output}
+    renamed: dict[str, str] = {}
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
         if node.op_type == "Identity" and node.output[0] in outputs and node.input[0] in made - renamed.keys():
@@ -63,16 +64,13 @@ def _merge_output_copies(graph: onnx.GraphProto) -> None:
                 names[:] = [renamed.get(name, name) for name in names]
 
 
-def _port_info(port: Port) -> onnx.ValueInfoProto:
+def _port_info(port: Port, rank: int = 0) -> onnx.ValueInfoProto:
     dtype = getattr(torch, port.dtype)
     if (real := dtype.to_real() if dtype.is_complex else dtype) not in dtypes.TO_ONNX:
         raise LowerError(f"ONNX has no {port.dtype}, which `{port.name}` is.", fix="use another backend.")
-    dims = (
-        None
-        if port.shape is None
-        else [f"{port.name}_dim{i}" if dim is None else dim for i, dim in enumerate(port.shape)]
-    )
-    dims = [*dims, 2] if dtype.is_complex and dims is not None else dims
+    # The checker demands a rank, so where branches differ in theirs, the first one's stands.
+    shape = [None] * rank if port.shape is None else port.shape
+    dims = [f"{port.name}_dim{i}" if dim is None else dim for i, dim in enumerate(shape)] + [2] * dtype.is_complex
     return helper.make_tensor_value_info(port.name, dtypes.TO_ONNX[real], dims)
 
 
@@ -113,7 +111,8 @@ def build_model(program: Program, options: OnnxOptions) -> tuple[onnx.ModelProto
             weights[f"{node.target}/weight"], node.target = weights[str(node.target)], f"{node.target}/weight"
     translator.finish(translator.graph(method.graph, weights, inputs), [port.name for port in signature.outputs])
 
-    graph = helper.make_graph(builder.nodes, "main", ports, [_port_info(port) for port in signature.outputs])
+    ranks = [node.meta["val"].ndim for node in outputs_of(method.graph)]
+    graph = helper.make_graph(builder.nodes, "main", ports, list(map(_port_info, signature.outputs, ranks)))
     needed = _prune(graph)
     _merge_output_copies(graph)
     _annotate(graph, translator.shapes, method.dims)

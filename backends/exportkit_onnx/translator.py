@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from exportkit_onnx import OnnxOptions
 
 del operators  # imported to fill the registry
-_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+_NUMBERS: dict[Any, torch.dtype] = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _NUMBERS |= {int: torch.int64, float: torch.float64, bool: torch.bool}
 _MAX_NEW_CONSTANT = 1 << 16
 _MAX_DEPTH = 24
@@ -87,7 +87,7 @@ class Translator:
         return [values[node] for node in outputs_of(graph)]
 
     def _node(self, node: Node, values: dict[Node, Any], weights: Mapping[str, torch.Tensor]) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             return args[0][args[1]]
         if node.target is plugin.current_device:
@@ -100,7 +100,7 @@ class Translator:
             return self._loop(node, weights, *args)
         operands = [values[used] for used in node.all_input_nodes]
         if not any(isinstance(item, (Value, Complex)) for item in _flat(operands)) and _worth_folding(node, operands):
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+            return node.target(*args, **kwargs)
         return self._typed(self._translate(node, values), node.meta.get("val"))
 
     def _translate(self, node: Node, values: dict[Node, Any]) -> Any:

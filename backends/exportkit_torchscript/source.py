@@ -107,7 +107,7 @@ class _Writer:
         for position, (name, value) in enumerate(given):
             text = self.literal(value, kinds[name])
             if position == 0 and kinds[name] == "Tensor" and not isinstance(plugin.value_of(value), torch.Tensor):
-                text = f"torch.scalar_tensor({text}, dtype={result.dtype})"  # type: ignore[union-attr]
+                text = f"torch.scalar_tensor({text}, dtype={result.dtype})"
             parts.append(text if position < len(node.args) else f"{name}={text}")
         text = f"torch.ops.{str(node.target).rpartition('.')[0]}({', '.join(parts)})"
         # A bool is an int to TorchScript, which would promote the result.

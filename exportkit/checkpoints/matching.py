@@ -220,4 +220,4 @@ def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, An
 def _pickle_note(pickled: list[str]) -> str:
     if not pickled:
         return ""
-    return f" The file holds a whole pickled {pickled[0]}, and unpickling can run any code. If you trust it, pass allow_pickle=True."
+    return f" The file holds a whole pickled {pickled[0]}, which can run code. If you trust it, pass allow_pickle=True."

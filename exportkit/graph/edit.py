@@ -15,7 +15,7 @@ from exportkit.graph.program import branch, graphs_in, loop
 
 aten = torch.ops.aten
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.msg)
-_ORIGIN = ("module", "calls", "stack_trace", "line")
+_ORIGIN = ("module", "calls", "line")
 _SIZE_OPERATORS: dict[str, Callable[..., Any]] = conditions.OPERATORS | {
     "not": torch.sym_not,
     "max": torch.sym_max,

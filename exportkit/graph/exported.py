@@ -116,13 +116,13 @@ def _with_fresh_outputs(graph: Graph) -> Graph:
 
 def _to_while_loop(node: Node, body: Graph, operands: tuple[Node, ...]) -> GraphModule:
     """Carry the loop's flag as its first value, and return the graph that reads it."""
-    flag = node.args[0].meta["val"]  # type: ignore[union-attr]
+    flag = node.args[0].meta["val"]
     with body.inserting_before():
         body.placeholder("proceed").meta["val"] = flag
     node.meta["val"] = [flag, *node.meta["val"]]
     for user in list(node.users):
         if user.target is operator.getitem:
-            user.update_arg(1, user.args[1] + 1)  # type: ignore[operator]
+            user.update_arg(1, user.args[1] + 1)
     condition = Graph()
     for index, val in enumerate([*node.meta["val"], *(operand.meta["val"] for operand in operands)]):
         condition.placeholder(f"value_{index}").meta["val"] = val

@@ -17,8 +17,9 @@ from exportkit.graph.program import describe, line_of
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _DROPOUTS += tuple(getattr(aten, f"{op.__name__}_") for op in _DROPOUTS)
 _IDENTITIES = (aten.detach, aten.detach_, aten.alias, aten.requires_grad_, aten.lift_fresh)
-_RESHAPES = (aten.view, aten.reshape, aten.view_as, aten.reshape_as, aten._unsafe_view, aten.flatten, aten.unflatten)
-_RESHAPES += (aten.squeeze, aten.unsqueeze, aten.contiguous, aten.to, aten.type_as, aten.ravel)
+_RESHAPES = {aten.view, aten.reshape, aten.view_as, aten.reshape_as, aten._unsafe_view, aten.flatten, aten.unflatten}
+_RESHAPES |= {aten.squeeze, aten.unsqueeze, aten.contiguous, aten.to, aten.type_as, aten.ravel}
+_ALLOCATING = {aten.conv1d, aten.conv2d, aten.conv3d, aten.batch_norm, aten.linear, aten.add}
 _SCATTERS = {aten.slice: aten.slice_scatter, aten.select: aten.select_scatter, aten.diagonal: aten.diagonal_scatter}
 _RENAMED = {
     aten.zero_.default: aten.zeros_like.default,
@@ -52,7 +53,7 @@ def _passes_through(node: Node) -> bool:
 def _viewed(node: Node) -> Node | None:
     """The argument whose memory the node's result shares."""
     if node.target is operator.getitem:
-        return node.args[0] if _viewed(node.args[0]) else None  # type: ignore[arg-type, return-value]
+        return node.args[0] if _viewed(node.args[0]) else None
     value = node.meta.get("val")
     if (storage := _torch.storage_of(value[0] if isinstance(value, (list, tuple)) and value else value)) is None:
         return None
@@ -99,8 +100,8 @@ class _Functionalizer:
     def visit(self, node: Node) -> None:
         written = _torch.written_arguments(node.target)
         if _passes_through(node):
-            self.same[node] = self.same.get(node.args[0], node.args[0])  # type: ignore[arg-type, assignment]
-        elif written and torch.Tag.inplace_view not in node.target.tags:  # type: ignore[union-attr]
+            self.same[node] = self.same.get(node.args[0], node.args[0])
+        elif written and torch.Tag.inplace_view not in node.target.tags:
             self.write(node, written[0])
         else:
             self.values[node] = self.copy(node)
@@ -181,10 +182,8 @@ def restore_in_place(graph: Graph) -> None:
     for node in graph.nodes:
         if "in_place" in node.meta and torch.Tag.pointwise in node.target.tags:
             source = node.args[0]
-            fresh = source.op == "call_function" and ("in_place" in source.meta or source.target in _ALLOCATING)
+            fresh = source.op == "call_function" and (
+                "in_place" in source.meta or _torch.packet(source.target) in _ALLOCATING
+            )
             if fresh and len(source.users) == 1 and not any(arg is source for arg in node.args[1:]):
                 node.target = node.meta["in_place"]
-
-
-_ALLOCATING = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.batch_norm.default)
-_ALLOCATING += (aten.linear.default, aten.add.Tensor)

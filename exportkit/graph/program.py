@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit.artifact.manifest import Signature
-from exportkit.user_code import Line, line_of_trace
+from exportkit.user_code import Line
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -93,7 +93,8 @@ def graphs_in(graph: Graph) -> Iterator[Graph]:
 
 
 def copy_graph(graph: Graph) -> Graph:
-    fresh, copies = Graph(), {}
+    fresh = Graph()
+    copies: dict[Node, Node] = {}
     for node in graph.nodes:
         copies[node] = made = fresh.node_copy(node, copies.__getitem__)
         if node.target in (branch, loop):
@@ -106,7 +107,7 @@ def inputs_of(graph: Graph) -> list[Node]:
 
 
 def outputs_of(graph: Graph) -> list[Node]:
-    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+    return list(graph.output_node().args[0])
 
 
 def operator_name(node: Node) -> str:
@@ -121,7 +122,7 @@ def module_of(node: Node) -> str:
 
 
 def line_of(node: Node) -> Line | None:
-    return node.meta.get("line") or line_of_trace(node.meta.get("stack_trace") or "")
+    return node.meta.get("line")
 
 
 def describe(node: Node) -> str:

@@ -12,14 +12,15 @@ from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import FORMAT, FileRecord, Manifest, MethodRecord, method_path
 from exportkit.artifact.report import Report
 from exportkit.backend import Backend, Lowered
-from exportkit.console import progress
+from exportkit.console import progress, without_collections
 from exportkit.errors import ExportError, LowerError, brief
 from exportkit.graph.program import Program
 
 
 def write_native(backend: Backend, program: Program, path: Path, options: Any) -> Lowered:
     try:
-        return backend.lower(program.copy(), path, options)
+        with without_collections():
+            return backend.lower(program.copy(), path, options)
     except (ExportError, OSError):
         raise
     except Exception as error:

@@ -77,13 +77,14 @@ def _on_each_part(name: str, values: Sequence[int] = (0,)) -> None:
 
 
 for _name in """
-    reshape view.default _unsafe_view reshape_as view_as flatten.using_ints unflatten.int unsqueeze squeeze permute t
-    transpose.int expand expand_as repeat slice.Tensor narrow.default select.int unbind.int split.Tensor split_with_sizes
-    chunk cat stack flip roll unfold diagonal.default clone contiguous alias resolve_conj lift_fresh_copy index.Tensor
-    index_select.default gather.default neg sum.dim_IntList sum.default mean.dim mean.default cumsum.default tril triu
-    new_zeros zeros_like new_empty empty_like prims::broadcast_in_dim prims::transpose prims::view_of prims::clone
-    prims::squeeze prims::cat prims::rev prims::split_dim prims::collapse_view prims::reshape prims::neg prims::sum
-""".split():
+    reshape view.default _unsafe_view reshape_as view_as flatten.using_ints unflatten.int unsqueeze squeeze permute
+    t transpose.int expand expand_as repeat slice.Tensor narrow.default select.int unbind.int split.Tensor
+    split_with_sizes chunk cat stack flip roll unfold diagonal.default clone contiguous alias resolve_conj
+    lift_fresh_copy index.Tensor index_select.default gather.default neg sum.dim_IntList sum.default mean.dim
+    mean.default cumsum.default tril triu new_zeros zeros_like new_empty empty_like prims::broadcast_in_dim
+    prims::transpose prims::view_of prims::clone prims::squeeze prims::cat prims::rev prims::split_dim
+    prims::collapse_view prims::reshape prims::neg prims::sum
+    """.split():
     _on_each_part(_name)
 for _name in ("zeros", "empty"):
     _on_each_part(_name, ())

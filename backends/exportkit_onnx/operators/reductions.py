@@ -34,12 +34,13 @@ def _summing(op_type: str) -> Callable[..., Value]:
     return emit
 
 
-for _names, _op_type in {"sum.dim_IntList": "ReduceSum", "prod.dim_int": "ReduceProd"}.items():
-    emits(_names)(_summing(_op_type))
-    emits(_names.partition(".")[0] + ".default")(lambda g, x, _, emit=_summing(_op_type): emit(g, x))
-    emits("prims::" + _names.partition(".")[0])(
-        lambda g, x, dims, _, emit=_summing(_op_type): emit(g, x, dims) if dims != [] else x
-    )
+for _name, _overload, _emit in [
+    ("sum", "dim_IntList", _summing("ReduceSum")),
+    ("prod", "dim_int", _summing("ReduceProd")),
+]:
+    emits(f"{_name}.{_overload}")(_emit)
+    emits(f"{_name}.default")(lambda g, x, _, emit=_emit: emit(g, x))
+    emits(f"prims::{_name}")(lambda g, x, dims, _, emit=_emit: emit(g, x, dims) if dims != [] else x)
 for _name, _op_type in {"max": "ReduceMax", "min": "ReduceMin"}.items():
     emits(f"a{_name} {_name}.default")(
         lambda g, x, dims=None, keep=False, op_type=_op_type: _extreme(g, op_type, x, axes_of(x, dims), keep)

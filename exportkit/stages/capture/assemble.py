@@ -57,7 +57,7 @@ def valid_sizes(coverage: Coverage) -> ValidSizes:
                 name for name in (wanted, *(f"{wanted}_{n}" for n in range(2, 10_000))) if name not in names.values()
             )
             names |= dict.fromkeys(group, next(free))
-            if all(region.sizes[group[0]] for region in regions):
+            if all(region.sizes[group[0]] for region in regions) and not set(group) <= coverage.empty_is_valid:
                 common.insert(0, ("ge", conditions.size(group[0]), 1))
     return ValidSizes(names, common, [[guard for guard in region.guards if guard not in shared] for region in regions])
 

@@ -42,12 +42,12 @@ def subgraph(nodes: Sequence[Node], own: Sequence[Node], operands: Sequence[Node
 
 def operands_of(nodes: Sequence[Node], own: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
     """The tensors from outside that the nodes need."""
-    inside, found = {*nodes, *own}, {}
+    inside, found = {*nodes, *own}, set()
     pending = [*outputs, *(used for node in nodes if node not in own for used in node.all_input_nodes)]
     while pending:
         if (node := pending.pop()) not in inside and node.op != "get_attr":
             if isinstance(node.meta["val"], torch.Tensor):
-                found[node] = None
+                found.add(node)
             else:
                 pending += node.all_input_nodes
     return sorted(found)
@@ -73,7 +73,7 @@ def close(end: Node, starts: list[Node]) -> None:
         operands = sorted({used for nodes, outputs in sides for used in operands_of(nodes, [], outputs)})
         arguments: Any = (predicate, *(subgraph(nodes, [], operands, outputs) for nodes, outputs in sides), operands)
     else:
-        own = sorted(starts[0].users, key=lambda user: user.args[1])  # type: ignore[arg-type, return-value]
+        own = sorted(starts[0].users, key=lambda user: user.args[1])
         operands = operands_of(inner, own, [predicate, *values])
         arguments = (starts[0].args[0], subgraph(inner, own, operands, [predicate, *values]), list(others), operands)
     end.target, end.args = branch if end.target is JOIN else loop, arguments

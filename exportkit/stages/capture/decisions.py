@@ -7,7 +7,7 @@ marker in the graph; the model is traced again for the other answer.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -67,7 +67,7 @@ def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
 
 class Decider(TorchFunctionMode):
     def __init__(
-        self, answers: Sequence[bool], assumptions: _torch.Assumptions, weights: Callable[[], dict[Node, torch.Tensor]]
+        self, answers: Sequence[bool], assumptions: _torch.Assumptions, weights: dict[Node, torch.Tensor]
     ) -> None:
         super().__init__()
         self._answers, self._assumptions, self._weights = answers, assumptions, weights
@@ -117,7 +117,7 @@ class Decider(TorchFunctionMode):
         if node is None:
             self.read += [] if _torch.is_fake(tensor) else [tensor]
             return None if _torch.is_fake(tensor) else tensor
-        needed, weights = ancestors([node]), self._weights()
+        needed, weights = ancestors([node]), self._weights
         if any(is_random(other) or (other.op == "placeholder" and other not in weights) for other in needed):
             return None
         storages = {_torch.storage_of(other.meta.get("val")) for other in needed}
@@ -134,7 +134,7 @@ class Decider(TorchFunctionMode):
                     values[other] = leaves[other].clone()  # type: ignore[union-attr]
                 else:
                     args, kwargs = map_arg((other.args, other.kwargs), values.__getitem__)
-                    values[other] = other.target(*args, **kwargs)  # type: ignore[operator]
+                    values[other] = other.target(*args, **kwargs)
         return values[node]
 
     @contextmanager
@@ -162,11 +162,13 @@ def _asked_by_model() -> bool:
     while frame.f_globals["__name__"] == "torch" and frame.f_code.co_name == "__bool__" and frame.f_back:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
-    return not module.startswith("torch.") and module != "torch" or module.startswith(("torch.nn", "torch.functional"))
+    return (not module.startswith("torch.") and module != "torch") or module.startswith(
+        ("torch.nn", "torch.functional")
+    )
 
 
 def _squeeze(input: torch.Tensor, dim: Any = None, axis: Any = None) -> torch.Tensor:
-    """The result's rank depends on which sizes are 1, so that is asked as the model's own `if` would ask it."""
+    """The result's rank depends on which sizes are 1, so that is asked like an `if` of the model's."""
     dim = axis if dim is None else dim
     dims = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     for index in sorted({range(input.ndim)[d] for d in dims} if input.ndim else (), reverse=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from exportkit.calls import Call, Entry
 from exportkit.conditions import Axis, Expr
 from exportkit.errors import InputError, suggestion
 
+_GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
+
 
 @dataclass
 class FreeDims:
@@ -22,8 +25,13 @@ class FreeDims:
     required: set[Axis] = field(default_factory=set)  # asked for, so fixing one is an error
     declared: list[Expr] = field(default_factory=list)  # the user's bounds and relations
 
+    may_be_empty: set[Axis] = field(default_factory=set)  # a cache before the first token
+
     def limited_to(self, axes: set[Axis]) -> FreeDims:
-        return dataclasses.replace(self, names={axis: name for axis, name in self.names.items() if axis in axes})
+        names = {axis: name for axis, name in self.names.items() if axis in axes}
+        return dataclasses.replace(
+            self, names=names, declared=[c for c in self.declared if conditions.axes_in(c) <= axes]
+        )
 
 
 def default_dims(entry: Entry) -> FreeDims:
@@ -39,8 +47,19 @@ def default_dims(entry: Entry) -> FreeDims:
                 free.names[index, dim] = "batch"
             elif dim == 1 and tensor.shape in tokens and (varies or size > 1):
                 free.names[index, dim] = "sequence"
+            elif dim == 2 and _GROWING_CACHE.search(entry.paths[index]) and tensor.ndim == 4:
+                free.names[index, dim] = "past"
+                free.may_be_empty.add((index, dim))
             elif varies:
                 free.names[index, dim] = f"{entry.paths[index]}_dim{dim}"
+    # A cache's layers grow together, which a trace would see only for those that share a mask.
+    for axes in (sorted(free.may_be_empty), [(index, 0) for index, _ in sorted(free.may_be_empty)]):
+        alike = [
+            axis
+            for axis in axes
+            if axis in free.names and first[axis[0]].shape[axis[1]] == first[axes[0][0]].shape[axes[0][1]]
+        ]
+        free.declared += [("eq", conditions.size(axis), conditions.size(alike[0])) for axis in alike[1:]]
     return free
 
 

@@ -77,7 +77,7 @@ class Explorer:
         return Tree(next(iter(subtrees.values())).trace, subtrees) if subtrees else None
 
     def _as_loop(self, given: list[bool], trace: Trace) -> Trace | None:
-        """A trace of two more rounds, if the last answer led back to the same question and nothing but tensors changes."""
+        """A trace of two more rounds, if the last answer led back to the same question and only tensors change."""
         index = len(given)
         if not given or trace.decisions[index].site[1:] != trace.decisions[index - 1].site[1:]:
             return None
@@ -91,7 +91,11 @@ class Explorer:
             or any((d.site, d.variables) != (rounds[0].site, rounds[0].variables) for d in rounds)
         ):
             return None
-        a, b, c = (longer.positions[marker] for marker in _markers(longer)[index : index + 3])
+        markers = _markers(longer)[index : index + 3]
+        pairs = list(zip(markers[0].args[1], markers[1].args[1], strict=True))
+        if len(set(pairs)) != len(dict(pairs)):  # two variables hold one tensor and part ways: one more round first
+            return None
+        a, b, c = (longer.positions[marker] for marker in markers)
         work = [
             [node for node in longer.nodes[start:end] if _is_tensor(node) and node.op != "get_attr"]
             for start, end in ((a, b), (b, c))
@@ -210,18 +214,16 @@ def _copy_range(scope: Scope, trace: Trace, start: int, end: int, state: Sequenc
 
 
 def _test(scope: Scope, marker: Node, expected: bool, trace: Trace, state: Sequence[str]) -> Node:
-    predicate = scope.get(marker.args[0], trace, state)  # type: ignore[arg-type]
+    predicate = scope.get(marker.args[0], trace, state)
     return predicate if expected else emit(scope.graph, marker, aten.logical_not.default, predicate)
 
 
 def _emit_loop(scope: Scope, trace: Trace, markers: list[Node], repeats_on: bool, state: list[str], line: Any) -> None:
     earlier, first, second = markers
-    pairs = list(zip(first.args[1], second.args[1], strict=True))  # type: ignore[arg-type]
+    pairs = list(zip(first.args[1], second.args[1], strict=True))
     carried = {before: after for before, after in pairs if before is not after}
     keys = [trace.positions[node] for node in carried]
     hidden = TooManyPaths("The loop keeps a tensor somewhere other than in a local variable.", line)
-    if any(carried.get(before, before) is not after for before, after in pairs):
-        raise hidden
     proceed, initial = (
         _test(scope, first, repeats_on, trace, state),
         [scope.get(node, trace, state) for node in carried],

@@ -24,7 +24,7 @@ from exportkit.stages.verify import compare, values
 from exportkit.user_code import Line
 
 MAX_REGIONS = 8
-_SIZE_FIX = "keep sizes as tensor.size(...) values: no range(), list repetition or numpy on them; or fix the dim in dynamic_shapes."
+_SIZE_FIX = "use the size only in arithmetic and tensor operators, or fix the dim in dynamic_shapes."
 
 
 @dataclass
@@ -59,6 +59,7 @@ class Coverage:
         self._accepted: dict[Any, bool] = {}
         self._unchanged: dict[Any, bool] = {}
         self._hopeless: set[Axis] = set()
+        self.empty_is_valid: set[Axis] = set()
 
     def explore(self) -> Coverage:
         self.regions.append(self._first_region())
@@ -69,7 +70,24 @@ class Coverage:
             if pending == len(self.regions):
                 self._check_required()
                 self._cover_an_example()
+        self._try_empty()
         return self
+
+    def _try_empty(self) -> None:
+        """Free sizes start at 1, except where 0 is called for and the graph is seen to be right there."""
+        if not (axes := tuple(self.free.may_be_empty & self.free.names.keys())):
+            return
+        first = self.regions[0]
+        guards = [*self.free.declared, *first.guards]
+        sizes = sizing.adjusted(
+            first.sizes, axes, 0, sizing.groups_of(self.free.names.keys() - set(axes), guards), guards
+        )
+        if self._computes_alike(first, sizes):
+            self.empty_is_valid = set(axes)
+            for guard in [
+                g for g in first.guards if conditions.only_excludes_tiny(g) and not conditions.holds(g, sizes)
+            ]:
+                del first.guards[guard]
 
     def _capture(self, tensors: list[torch.Tensor]) -> Region:
         sizes = sizes_of(tensors)
@@ -91,7 +109,7 @@ class Coverage:
         return region
 
     def _loops_hold(self, region: Region) -> bool:
-        """Python values that a loop changes, such as a counter, leave no mark in three rounds. Other lengths show them."""
+        """A Python value that a loop changes, such as a counter, shows only at other lengths."""
         groups, guards = sizing.groups_of(self.free.names, region.guards), list(region.guards)
         trials = [sizing.adjusted(region.sizes, group, size, groups, guards) for group in groups for size in (1, 2, 7)]
         usable = [sizes for sizes in (region.sizes, *trials) if region.covers(sizes) and self._model_accepts(sizes)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def _outline(node: Node) -> Any:
 
 class _Rounds:
     def __init__(self, markers: list[Node]) -> None:
-        self.first, self.second, self.third = (between(a, b) for a, b in zip(markers, markers[1:], strict=False))
+        self.first, self.second, self.third = (between(a, b) for a, b in itertools.pairwise(markers))
         if len(_work(self.second)) != len(_work(self.third)) or any(
             n.target is decisions.MARKER for n in self.first + self.second
         ):
@@ -68,7 +69,7 @@ class _Rounds:
             for pair in zip(a, b, strict=True):
                 self._match(*pair)
         elif isinstance(a, Graph) and isinstance(b, Graph):
-            self._match(*([node.target for node in graph.nodes] for graph in (a, b)))
+            self._match([node.target for node in a.nodes], [node.target for node in b.nodes])
         elif a != b:
             raise UnlikeRounds
 
@@ -90,7 +91,7 @@ def roll(markers: list[Node]) -> None:
     count: Any = end.args[0]
     earlier = {later: node for node, later in rounds.twins.items()}
     collectors = sorted({user for node in rounds.third for user in node.users if user.target is ROWS and user > end})
-    if any(earlier.get(rows.args[0][2]) is not rows.args[0][1] for rows in collectors):  # type: ignore[index]
+    if any(earlier.get(rows.args[0][2]) is not rows.args[0][1] for rows in collectors):
         raise UnlikeRounds
     kept = [
         node
@@ -108,8 +109,8 @@ def roll(markers: list[Node]) -> None:
         starts = [add(aten.clone.default, rounds.start_of(node)) for node in handed_on]
         tables = []
         for rows in collectors:
-            first: Any = rows.args[0][0]  # type: ignore[index]
-            size = add(aten.item.default, count, val=rows.args[1].meta["val"])  # type: ignore[union-attr]
+            first: Any = rows.args[0][0]
+            size = add(aten.item.default, count, val=rows.args[1].meta["val"])
             sizes = [size, *[-1] * first.meta["val"].ndim]
             tables.append(add(aten.expand.default, add(aten.unsqueeze.default, first, 0), sizes, val=rows.meta["val"]))
         proceed = add(aten.lt.Tensor, one, count)
@@ -120,7 +121,7 @@ def roll(markers: list[Node]) -> None:
     with graph.inserting_before(markers[2]):
         place, following = add(aten.reshape.default, index, [1]), add(aten.add.Tensor, index, 1)
         filled = [
-            add(aten.index_put.default, table, [place], rows.args[0][1], val=rows.meta["val"])  # type: ignore[index]
+            add(aten.index_put.default, table, [place], rows.args[0][1], val=rows.meta["val"])
             for table, rows in zip(tables, collectors, strict=True)
         ]
         outputs = [add(aten.lt.Tensor, following, count), following, *handed_on, *filled]

@@ -38,11 +38,11 @@ def carried_state(traces: Sequence[Trace], weights: dict[str, torch.Tensor]) -> 
     read = {name for trace in traces for name in trace.read}
     live = read.union(
         *(_weights_behind([*t.outputs, *(n.args[0] for n in t.nodes if n.target is MARKER)]) for t in traces)
-    )  # type: ignore[list-item]
+    )
     while more := {used for name, value in updates if name in live for used in _weights_behind([value])} - live:
         live |= more
 
-    state = {}
+    state: dict[str, None] = {}
     for name, value in updates:
         sources = _sources([value])
         evolves = any(

@@ -71,13 +71,10 @@ class _Flat(nn.Module):
 
 def _run(tracer: Tracer, answers: Sequence[bool], trace: Trace, notes: dict[str, Any], tensors: Any) -> Any:
     view = tracer.view
-    exportkit_trace_boundary = before = Snapshot(view.model)
-
-    @functools.cache
-    def weights() -> dict[Any, torch.Tensor]:
-        fakes = ((path, value) for path, _, _, value in exportkit_trace_boundary.members() if _torch.is_fake(value))
-        return {_torch.node_of(value): view.tensors[path] for path, value in fakes if path in view.tensors}
-
+    _torch.record_lines()
+    exportkit_trace_boundary = before = Snapshot(view.model)  # noqa: F841 - `decisions` looks for this frame by it
+    fakes = ((path, value) for path, _, _, value in before.members() if _torch.is_fake(value) and path in view.tensors)
+    weights: dict[Any, torch.Tensor] = {_torch.node_of(value): view.tensors[path] for path, value in fakes}
     notes["assumptions"] = assumptions = _torch.Assumptions(tensors)
     notes["decider"] = decider = Decider(answers, assumptions, weights)
     trace.decisions = decider.decisions
@@ -122,7 +119,12 @@ class Tracer:
     def _attempt(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:
         trace = Trace()
         dims = [{dim for number, dim in free if number == index} for index in range(len(tensors))]
-        with self.view.active(), torch.compiler.set_stance("default"), console.muted_stderr():
+        with (
+            console.without_collections(),
+            self.view.active(),
+            torch.compiler.set_stance("default"),
+            console.muted_stderr(),
+        ):
             flat = _Flat(self, answers, trace)
             try:
                 exported = _torch.export(flat, tuple(tensor.clone() for tensor in tensors), dims)

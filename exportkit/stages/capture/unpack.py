@@ -18,7 +18,7 @@ from exportkit.stages.capture import decisions
 from exportkit.stages.capture.repairs import computed_sizes, control_flow, recurrent, size_loops
 
 _DROPPED = (_torch.SET_GRAD, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
-_KEPT_META = ("val", "stack_trace", "unbacked_bindings")
+_KEPT_META = ("val", "line", "unbacked_bindings")
 _HIGHER = torch.ops.higher_order
 
 

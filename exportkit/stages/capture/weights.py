@@ -54,7 +54,7 @@ class Weights:
         wanted = self._held.get(key := _identity(tensor))
         if wanted is None:
             content = tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-            key = tensor.shape, tensor.dtype, hashlib.sha256(content.view(torch.uint8).numpy()).digest()
+            key = tensor.shape, tensor.dtype, hashlib.sha256(content.view(torch.uint8).numpy().data).digest()
             wanted = f"constant_{len(self.tensors)}"
         if key not in self._names:
             self._names[key] = wanted = self._usable(wanted)

@@ -32,13 +32,13 @@ def compute_in_float32(program: Program) -> list[str]:
     for node in program.nodes():
         if node not in edges and node.op != "output":
             node.meta["val"] = _torch.tree_map(_single, node.meta.get("val"))
-            node.args, node.kwargs = map_aggregate(node.args, _single), map_aggregate(node.kwargs, _single)  # type: ignore[arg-type, assignment]
+            node.args, node.kwargs = map_aggregate(node.args, _single), map_aggregate(node.kwargs, _single)
     for name, method in program.methods.items():
         graph = method.graph
         for node in (node for node in inputs_of(graph) if edges[node].dtype in _TO_SINGLE):
             with graph.inserting_after(inputs_of(graph)[-1]):
                 narrow = emit(graph, None, aten.to.dtype, node, _TO_SINGLE[edges[node].dtype])
-            node.replace_all_uses_with(narrow, lambda user, narrow=narrow: user is not narrow)  # type: ignore[misc]
+            node.replace_all_uses_with(narrow, lambda user, narrow=narrow: user is not narrow)
         with graph.inserting_before(end := graph.output_node()):
             end.args = ([cast(graph, n, n, dtype) for n, dtype in zip(outputs_of(graph), results[name], strict=True)],)
     return ["computes in float32; inputs and outputs keep their dtypes"]

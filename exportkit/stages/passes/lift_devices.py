@@ -27,7 +27,7 @@ def lift_devices(program: Program) -> list[str]:
             with graph.inserting_before(result.next):
                 device = emit(graph, node, current_device, val=None)
                 moved = emit(graph, node, aten.to.dtype_layout, result, val=result.meta["val"], device=device)
-            result.replace_all_uses_with(moved, lambda user, moved=moved: user is not moved)  # type: ignore[misc]
+            result.replace_all_uses_with(moved, lambda user, moved=moved: user is not moved)
         with graph.inserting_before(node):
             if operand := named.get(HOST_OPERANDS.get(family.__name__, "")):
                 moved = emit(graph, node, aten.to.dtype_layout, operand, device=torch.device("cpu"))

@@ -17,7 +17,7 @@ def pin_dtypes(program: Program) -> list[str]:
         if "device" in named and named.get("dtype", result.dtype) is None:
             set_argument(node, "dtype", result.dtype)
         elif (
-            torch.Tag.pointwise in node.target.tags
+            (torch.Tag.pointwise in node.target.tags or _torch.packet(node.target) in (aten.where, aten.true_divide))
             and result.dtype == torch.float64
             and not any(used.meta["val"].is_floating_point() or used.meta["val"].is_complex() for used in tensors)
         ):

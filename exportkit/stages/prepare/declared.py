@@ -54,5 +54,5 @@ def declared_example(model: nn.Module) -> Call:
         return Call()
     raise InputError(
         f"{type(core).__name__} does not declare its inputs, so export needs an example.",
-        fix=f"exportkit.export(model, ({', '.join(needed or ['x'])},)) with tensors such as torch.randn(2, 3, 224, 224).",
+        fix=f"exportkit.export(model, ({', '.join(needed or ['x'])},)), with tensors like torch.randn(2, 8).",
     )

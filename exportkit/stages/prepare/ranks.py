@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from exportkit.errors import ExportError, PrepareError
 
 ARRIVAL_SECONDS = 300.0
 WORK_SECONDS = 6 * 3600.0
-_meetings = itertools.count()
+_meetings_held = [0]
 
 
 class Ranks:
@@ -52,19 +51,20 @@ class Ranks:
     def _meet(self, failure: list[str] | None) -> list[list[str] | None]:
         if self.count == 1:
             return []
-        store, meeting = _torch.default_store(), next(_meetings)
+        store, meeting = _torch.default_store(), _meetings_held[0]
         keys = [f"exportkit/{meeting}/{rank}" for rank in range(self.count)]
         store.set(keys[self.rank], json.dumps(failure))
         deadline = time.monotonic() + self._patience
         while not store.check(keys):
             if time.monotonic() > deadline:
                 absent = errors.listing(rank for rank, key in enumerate(keys) if not store.check([key]))
+                store.delete_key(keys[self.rank])  # so that a later export starts in step
                 raise PrepareError(
                     f"The model is sharded, and rank {absent} did not join the export within {self._patience:.0f} s.",
                     fix="call export on every rank; only rank 0 writes.",
                 )
             time.sleep(0.02)
-        self._patience = WORK_SECONDS
+        self._patience, _meetings_held[0] = WORK_SECONDS, meeting + 1
         outcomes = [json.loads(store.get(key)) for key in keys]
         # Rank 0 hosts the store and may exit next, so it waits until everyone has read.
         readers = f"exportkit/{meeting}/read"

@@ -68,7 +68,8 @@ def unshard(model: nn.Module, gathered: Gathered) -> Iterator[tuple[nn.Module, s
     """Edits the modules into plain ones, and yields each that had sharding hooks."""
     for (module, name), tensor in gathered.items():
         vars(module).pop(name, None)
-        (module._buffers if name in module._buffers else module._parameters)[name] = tensor  # type: ignore[index]
+        table: Any = module._buffers if name in module._buffers else module._parameters
+        table[name] = tensor
     for module in nn.Module.modules(model):
         module._parameters.pop("_flat_param", None)
         tables = [getattr(module, name) for name in _HOOK_TABLES]
@@ -85,7 +86,7 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
     modules = list(nn.Module.modules(model))
     replicated = [(m, m.require_forward_param_sync) for m in modules if isinstance(m, wrappers.DDP.cls)]
     for module, _ in replicated:
-        module.require_forward_param_sync = False  # type: ignore[assignment]  # rank 0 may be exporting alone
+        module.require_forward_param_sync = False  # rank 0 may be exporting alone
     try:
         yield
     finally:

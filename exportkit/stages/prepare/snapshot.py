@@ -122,7 +122,7 @@ def _differences(path: str, holder: Any, saved: Any) -> Iterator[Change]:
         old, new = before.get(key, MISSING), after.get(key, MISSING)
 
         def assign(value: Any, key: Any = key) -> None:
-            holder.pop(key, None) if value is MISSING else holder.__setitem__(key, value)
+            holder.__delitem__(key) if value is MISSING else holder.__setitem__(key, value)
 
         if old is not new:
             yield Change(_join(path, key), old, new, lambda assign=assign, old=old: assign(old), assign)  # type: ignore[misc]

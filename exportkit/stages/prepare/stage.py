@@ -74,7 +74,8 @@ def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.F
         model, shapes = model.module(), own_shapes if shapes is None and request.examples is None else shapes
     elif inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         names = (name for cls in type(model.__self__).__mro__ for name, f in vars(cls).items() if f is model.__func__)
-        model, attribute = model.__self__, next(names, model.__name__)
+        attribute = next(names, str(model.__name__))
+        model = model.__self__
     if not isinstance(model, nn.Module):
         hint = "load it into the model with exportkit.load_weights" if isinstance(model, Mapping) else "wrap it in one"
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.", fix=f"{hint}.")

@@ -55,7 +55,7 @@ class View:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.paths = wrappers.clean_paths(model)
-        self.namespaces = patching.namespaces_of({type(module) for module in nn.Module.modules(model)})
+        self.namespaces = patching.namespaces_of(nn.Module.modules(model))
         self.erased: dict[str, None] = {}
         self.strays: list[str] = []
         self.on_host = OnHost()
@@ -135,7 +135,7 @@ class View:
             stack.callback(original.restore)
             for module, kind in self._wrappers:
                 stack.callback(object.__setattr__, module, "__class__", type(module))
-                object.__setattr__(module, "__class__", wrappers.bypassed(type(module), kind))
+                object.__setattr__(module, "__class__", wrappers.bypassed(type(module), kind))  # type: ignore[arg-type]
             yield
 
     @contextmanager

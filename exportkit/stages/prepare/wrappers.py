@@ -61,7 +61,7 @@ def layers(module: nn.Module | None) -> Iterator[nn.Module]:
 
 
 @functools.cache
-def bypassed(cls: type, kind: Kind) -> type:
+def bypassed(cls: Any, kind: Kind) -> type:
     """`cls` with a pass-through placed just above the wrapper's base class, where `super().forward` finds it."""
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ def bypassed(cls: type, kind: Kind) -> type:
         try:
             return nn.Module.__getattr__(self, name)
         except AttributeError:
-            return cls.__getattr__(self, name)  # type: ignore[attr-defined]
+            return cls.__getattr__(self, name)
 
     base = type(kind.name, (kind.cls,), {"forward": forward})
     return type(cls.__name__, (base,) if cls is kind.cls else (cls, base), {"__getattr__": get})

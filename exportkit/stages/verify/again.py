@@ -22,7 +22,7 @@ from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.verify import stored
-from exportkit.stages.verify.noise import Judge
+from exportkit.stages.verify.compare import compare
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.probes import OtherStructure, Probe
 from exportkit.stages.verify.reference import full_float32
@@ -41,8 +41,8 @@ def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
     return inputs
 
 
-def _model_judges(model: Any, manifest: Manifest, calls: Sequence[tuple[str, list[torch.Tensor]]]) -> list[Judge]:
-    judges = []
+def _ask_model(model: Any, manifest: Manifest, calls: Sequence[tuple[str, list[torch.Tensor]]]) -> list[Probe]:
+    live = []
     for name, inputs in calls:
         signature = manifest.methods[name].signature
         named = structure.builder(signature.arguments)(iter(inputs))
@@ -53,10 +53,12 @@ def _model_judges(model: Any, manifest: Manifest, calls: Sequence[tuple[str, lis
         prepared.view.check_runs(entry := prepared.entries[0], inputs)
         probe = Probe(name, entry, Method(torch.fx.Graph(), signature), prepared.view, [inputs])
         try:
-            judges.append(Judge(probe.ask_model(), probe.ask_model, probe.output_names))
+            draws = probe.ask_model(), probe.ask_model(seed=1)
+            probe.want, probe.random = draws[0], [not compare([a], [b]).agrees for a, b in zip(*draws, strict=True)]
+            live.append(probe)
         except OtherStructure as error:
             raise VerifyError(f"The file was not exported from this model: {error}.") from None
-    return judges
+    return live
 
 
 def _leading(positional: list[str], named: dict[str, Any]) -> int:
@@ -83,13 +85,13 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
         ]
 
     with console.quiet(), seeded(), full_float32():
-        judges = _model_judges(model, manifest, calls) if model is not None else []
+        live = _ask_model(model, manifest, calls) if model is not None else []
 
         def check(replica: Replica, number: int) -> tuple[Status, str, float | None]:
             replica.reset()
             got = [output.cpu() for output in replica.run(*calls[number])]
-            if judges:
-                status, comparison = judges[number](got, None, options.tolerance)
+            if live:
+                status, comparison = live[number].judge(live[number].steady(got), None, options.tolerance)
                 return status, comparison.detail, comparison.error
             names = [port.name for port in manifest.methods[calls[number][0]].signature.outputs]
             comparison = probes[number].compare(got, names, options.tolerance)

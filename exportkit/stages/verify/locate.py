@@ -103,7 +103,8 @@ def _with_state(program: Program, probe: Probe) -> Tensors:
 
 
 def _graph_agrees(program: Program, probe: Probe, precision: torch.dtype | None) -> bool:
-    method, got = program.methods[probe.entry.name], []
+    method = program.methods[probe.entry.name]
+    got: Tensors = []
     state = [program.state[name] for name in method.signature.state]
     try:
         for call in probe.calls:
@@ -117,9 +118,9 @@ def _graph_agrees(program: Program, probe: Probe, precision: torch.dtype | None)
 def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, precision: torch.dtype | None) -> Fault:
     if not _graph_agrees(final, probe, precision):
         program, culprit = traced.copy(), None
-        steps = iter(PASSES)
+        passes = iter(PASSES)
         while _graph_agrees(program, probe, precision):
-            if (culprit := next(steps, None)) is None:
+            if (culprit := next(passes, None)) is None:
                 program = final
                 break
             run_pass(culprit, program)

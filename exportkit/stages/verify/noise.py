@@ -56,10 +56,11 @@ _RANKING = (aten.topk.default, aten.sort.default, aten.sort.stable, aten.kthvalu
 _EXACT = {
     getattr(aten, name)
     for name in """
-    clone copy _to_copy _unsafe_view lift_fresh cat stack index index_select index_put gather scatter embedding flip roll
-    repeat where masked_fill masked_select constant_pad_nd tril triu relu hardtanh clamp clamp_min clamp_max abs neg sign
-    floor ceil round trunc maximum minimum max min amax amin sort topk median max_pool2d_with_indices full full_like fill
-    max_pool3d_with_indices upsample_nearest2d scalar_tensor new_full empty empty_like new_empty empty_strided
+    clone copy _to_copy _unsafe_view lift_fresh cat stack index index_select index_put gather scatter embedding flip
+    roll repeat where masked_fill masked_select constant_pad_nd tril triu relu hardtanh clamp clamp_min clamp_max
+    abs neg sign floor ceil round trunc maximum minimum max min amax amin sort topk median max_pool2d_with_indices
+    full full_like fill max_pool3d_with_indices upsample_nearest2d scalar_tensor new_full empty empty_like new_empty
+    empty_strided
     """.split()
 }
 

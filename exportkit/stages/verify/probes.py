@@ -145,7 +145,7 @@ class _Planner:
     def label(self, sizes: conditions.Sizes) -> str:
         return ", ".join(f"{self.valid.names[group[0]]}={sizes[group[0]]}" for group in self.groups)
 
-    def add(self, name: str, options: Iterable[tuple[list[Tensors], bool]], **flags: bool) -> None:
+    def add(self, name: str, options: Iterable[tuple[list[Tensors], bool]], **flags: Any) -> None:
         """The first of the options that the model accepts."""
         reason = ""
         for calls, synthetic in options:
@@ -239,6 +239,9 @@ class _Planner:
         if styles or len(self.groups) > 1 or not any(p.wild and p.entry is self.entry for p in self.plan.probes):
             for group in self.together:
                 self.at(self.nearest(self.start, group, [1, 2, 3]))
+        for group in self.together:
+            if any(self.valid.names[axis].startswith("past") for axis in group):
+                self.at(self.nearest(self.start, group, [0]))
         if len(self.together) > 1:
             self.at(self.odd(6))
         if len(self.groups) > len(self.together):  # and once apart, if the model takes that

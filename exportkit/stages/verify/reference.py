@@ -17,7 +17,7 @@ from exportkit.stages.verify.probes import OtherStructure, Plan, flat_results
 @contextmanager
 def full_float32() -> Iterator[None]:
     """TF32, on by default in GPU convolutions, would drown the differences that the checks look for."""
-    settings = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
     before = [(setting, setting.fp32_precision) for setting in settings] if torch.cuda.is_available() else []
     try:
         for setting, _ in before:

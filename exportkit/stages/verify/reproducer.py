@@ -26,7 +26,7 @@ exportkit.export(piece, tuple(inputs), backend={backend!r})
 print("The piece exports correctly here.")
 '''
 
-_FOR_MODEL = '''"""The call on which the export departs from the model. Use: from reproduce import reproduce; reproduce(model)"""
+_FOR_MODEL = '''"""The call on which the export departs from the model. Import `reproduce` and give it the model."""
 
 from pathlib import Path
 

@@ -11,14 +11,67 @@ from exportkit.graph.program import branch, graphs_in, inputs_of, loop
 from exportkit.stages.verify.values import Style
 
 # Smooth or piecewise linear in their inputs, or mere data movement: typical and large values say all there is.
-_PLAIN = set(
-    """
-    conv1d conv2d conv3d convolution linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm add sub
-    mul neg relu relu6 hardtanh gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu elu softmax log_softmax mean sum
-    max_pool2d avg_pool2d adaptive_avg_pool2d reshape reshape_as flatten unflatten permute transpose t squeeze unsqueeze
-    expand expand_as slice select split chunk unbind split_with_sizes cat stack contiguous clone sym_size pad
-    """.split()
-)
+_PLAIN = {
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "convolution",
+    "linear",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "einsum",
+    "batch_norm",
+    "layer_norm",
+    "group_norm",
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "relu",
+    "relu6",
+    "hardtanh",
+    "gelu",
+    "silu",
+    "sigmoid",
+    "tanh",
+    "hardswish",
+    "hardsigmoid",
+    "leaky_relu",
+    "elu",
+    "softmax",
+    "log_softmax",
+    "mean",
+    "sum",
+    "max_pool2d",
+    "avg_pool2d",
+    "adaptive_avg_pool2d",
+    "reshape",
+    "reshape_as",
+    "flatten",
+    "unflatten",
+    "permute",
+    "transpose",
+    "t",
+    "squeeze",
+    "unsqueeze",
+    "expand",
+    "expand_as",
+    "slice",
+    "select",
+    "split",
+    "chunk",
+    "unbind",
+    "split_with_sizes",
+    "cat",
+    "stack",
+    "contiguous",
+    "clone",
+    "sym_size",
+    "pad",
+}
 _INDEXED = {aten.embedding: ("weight", "indices"), aten.gather: ("self", "index"), aten.index_select: ("self", "index")}
 _INDEXED |= dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add], ("self", "index"))
 

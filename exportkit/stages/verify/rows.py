@@ -28,6 +28,8 @@ def _from_the_graph(method: Method, valid: ValidSizes) -> str | None:
         return "it carries state from call to call"
     if not any(dim == 0 for _, dim in valid.names):
         return "its batch size is fixed"
+    if not all(port.shape and isinstance(port.shape[0], str) for port in method.signature.outputs):
+        return "its outputs do not have one row for each row of input"
     for guard in valid.guards:
         if any(dim == 0 for _, dim in conditions.axes_in(guard)) and not (
             conditions.equal_axes(guard) or guard[::2] == ("ge", 1)
@@ -43,9 +45,8 @@ def _from_the_graph(method: Method, valid: ValidSizes) -> str | None:
                 _torch.packet(node.target) in _REDUCTIONS
                 and _free_dims(node.args[0].meta["val"])
                 and not _free_dims(node.meta["val"])
-            ):
-                if any(user.target is not aten._assert_async.msg for user in node.users):
-                    return f"its rows depend on each other through {describe(node)}"
+            ) and any(user.target is not aten._assert_async.msg for user in node.users):
+                return f"its rows depend on each other through {describe(node)}"
     return None
 
 

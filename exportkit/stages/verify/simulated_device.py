@@ -43,7 +43,7 @@ class Placed(torch.Tensor):
         return placed
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return Simulator(torch.device("meta")).__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -51,6 +51,7 @@ class Simulator(_torch.DispatchMode):
     def __init__(self, home: torch.device) -> None:
         super().__init__()
         self.home = home
+        self.failure: Exception | None = None
         self.constants_follow = False  # as TorchScript's do with map_location, although they are loaded on the CPU here
         self._made_on_host = torch.utils.weak.WeakIdKeyDictionary()
 
@@ -88,7 +89,11 @@ class Simulator(_torch.DispatchMode):
             return self.device_of(args[0])
         names = [argument.name for argument in _torch.schema(func).arguments]
         named = dict(zip(names, args, strict=False)) | kwargs
-        device = HOST if self.home == HOST else self._result_device(func, named)
+        try:
+            device = self._result_device(func, named)
+        except RuntimeError as error:
+            self.failure = error  # TorchScript drops the message of a Python exception
+            raise
 
         def on_host(value: Any) -> Any:
             return (
@@ -105,7 +110,8 @@ class Simulator(_torch.DispatchMode):
             self._made_on_host[tensor] = True
             return tensor
 
-        result = func(*_torch.tree_map(on_host, args), **_torch.tree_map(on_host, kwargs))
+        with _torch.honouring_conjugates():
+            result = func(*_torch.tree_map(on_host, args), **_torch.tree_map(on_host, kwargs))
         if _torch.written_arguments(func) == ["self"] and torch.Tag.inplace_view not in func.tags:
             return args[0]
         if (position := HOST_RESULTS.get(_torch.packet(func))) is not None:
@@ -128,7 +134,7 @@ def _serve(request: dict[str, Any]) -> None:
     device = torch.device(request["device"])
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if device == HOST else Placed(tensor.detach(), device)
+        return Placed(tensor.detach(), device)
 
     runner = find_backend(request["backend"]).load_placed(Path(request["file"]), place)
     answers: list[Any] = []
@@ -144,7 +150,7 @@ def _serve(request: dict[str, Any]) -> None:
                     raise RuntimeError(f"output {index} is on {found}, and the file was loaded onto {device}")
             answers.append([getattr(result, "values_on_host", result).clone() for result in results])
         except Exception as error:
-            answers.append(brief(error))
+            answers.append(brief(simulator.failure or error))
     torch.save(answers, request["exchange"])
 
 

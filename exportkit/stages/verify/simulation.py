@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -56,7 +57,7 @@ def _stop() -> None:
 def run(
     backend: str, file: Path, calls: Sequence[tuple[str, Sequence[Any]]], device: str = DEVICE
 ) -> list[list[torch.Tensor] | str]:
-    """For each (method, arguments): the flat outputs, or the error. On "cpu", every device counts as the CPU."""
+    """For each (method, arguments): the flat outputs, or the error."""
     with _lock, tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
         exchange = Path(folder, "tensors")
         torch.save(_torch.tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), list(calls)), exchange)
@@ -72,4 +73,9 @@ def run(
             raise
         if failure:
             raise Unavailable(failure)
-        return torch.load(exchange, weights_only=True)
+        answers = torch.load(exchange, weights_only=True)
+    # Scripted code can call into the driver directly. The same check works with tensors that claim to be `meta`.
+    wants_driver = any(
+        isinstance(answer, str) and re.search("NVIDIA driver|No CUDA GPUs", answer) for answer in answers
+    )
+    return run(backend, file, calls, "meta") if wants_driver and device != "meta" else answers

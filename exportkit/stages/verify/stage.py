@@ -197,9 +197,9 @@ def cross_check(
     if checker.failures:
         raise _mismatch(captured, program, locate.Lowering(backend, backend_options, torch.device("cpu")), checker)
     if unproven := manifest.methods.keys() - {probe.entry.name for probe, _ in passed}:
-        error = VerifyError(f"No probe of {', '.join(sorted(unproven))} could be judged on any device.\n{report}")
-        error.report = report
-        raise error
+        undecided = VerifyError(f"No probe of {', '.join(sorted(unproven))} could be judged on any device.\n{report}")
+        undecided.report = report
+        raise undecided
     if options.layers:
         progress("measuring the error by layer")
         lowering = locate.Lowering(backend, backend_options, devices_to_check(options)[0])
@@ -235,7 +235,7 @@ def _mismatch(captured: Captured, program: Program, lowering: locate.Lowering, c
 
 
 _FIXES = {
-    "capture": "the code there acts differently when traced; look for Python-side randomness, numpy, globals or is_tracing().",
+    "capture": "that code acts differently when traced; look for Python randomness, globals or is_tracing().",
     "passes": "this is a fault in exportkit; please report it.",
     "lower": "use another backend, or write that line with other operators.",
 }

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from exportkit.patching import patched, substituted
-from exportkit.stages.capture.repairs import control_flow, legacy, numpy_calls, recurrent, torchvision_functions
+from exportkit.stages.capture.repairs import (
+    control_flow,
+    legacy,
+    numpy_calls,
+    recurrent,
+    torchvision_functions,
+    transformers_functions,
+)
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
 from exportkit.stages.capture.repairs.size_loops import SizeLoops
@@ -31,6 +38,7 @@ class Repairs:
             *legacy.substitutes(),
             *recurrent.substitutes(),
             *torchvision_functions.substitutes(),
+            *transformers_functions.substitutes(),
         ]
         with ExitStack() as stack:
             if self._numpy:

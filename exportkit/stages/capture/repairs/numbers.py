@@ -1,7 +1,8 @@
 """Keeps sizes and values symbolic where Python would turn them into plain numbers.
 
 `len()`, `int()`, `float()` and `math.sqrt()` must return real numbers, so no override on a tensor can help. They are
-shadowed in the globals of the code that calls them: `len`, `min` and `max` always, the others once a trace has shown the need.
+shadowed in the globals of the code that calls them: `len`, `min` and `max` always, the others once a trace has shown
+the need.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ _library = torch.library.Library("exportkit", "FRAGMENT")
 
 def _twin(original: Any, shapes: Callable[..., Any]) -> None:
     name, schema = str(original).replace(".", "_"), str(_torch.schema(original))
-    _library.define(name + schema[schema.index("(") :])
+    _library.define(name + schema[schema.index("(") :].replace("int total_length", "SymInt total_length"))
     torch.library.register_fake(f"exportkit::{name}", shapes, lib=_library)
     _TWINS[original] = getattr(torch.ops.exportkit, name).default
     ORIGINALS[_TWINS[original]] = original

@@ -7,6 +7,7 @@ builds a real loop. A list that gets one tensor in each round may be handed to t
 from __future__ import annotations
 
 import builtins
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -70,7 +71,7 @@ class SizeLoops(TorchFunctionMode):
             _torch.assume(index >= 1)
             _torch.assume(index < count)
             yield index
-        self._finished.append(([*markers, _torch.node_of(LAST(total))], count))  # type: ignore[list-item]
+        self._finished.append(([*markers, _torch.node_of(LAST(total))], count))
 
     def _steps(self, source: Any) -> _Steps | None:
         if isinstance(source, Tensor) and source.ndim and _is_free(source.shape[0]):
@@ -99,7 +100,7 @@ class SizeLoops(TorchFunctionMode):
         """Where a list holds one tensor from each round, and all rounds' tensors as rows."""
         nodes = [_torch.node_of(tensor) if _torch.is_fake(tensor) else None for tensor in tensors]
         for (second, third, end), count in reversed(self._finished):
-            for index, (a, b) in enumerate(zip(nodes[1:], nodes[2:], strict=False)):
+            for index, (a, b) in enumerate(itertools.pairwise(nodes)):
                 if a and b and second < a < third < b < end:
                     return index, ROWS(list(tensors[index : index + 3]), count)
         return None
