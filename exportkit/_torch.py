@@ -374,6 +374,13 @@ class Assumptions:
                     found += [(("eq", self.symbols[symbol], int(hints[symbol])), line) for symbol in pinned]
         return {conditions.simplified(expr): line for expr, line in found if expr is not True}
 
+    def formula(self, value: Any) -> conditions.Expr | None:
+        """For a symbolic number that follows from the inputs' sizes alone."""
+        try:
+            return to_condition(value.node.expr, self.symbols) if isinstance(value, SYMBOLIC) else None
+        except KeyError:
+            return None
+
     def forget_answers(self) -> None:
         """An answer such as "no boxes" must not show in the sizes of what was computed before the question."""
         from torch.utils._sympy.value_ranges import ValueRanges

@@ -27,6 +27,11 @@ Runner = Callable[[str, Sequence["torch.Tensor"]], Sequence["torch.Tensor"]]
 class Lowered:
     side_files: list[Path] = field(default_factory=list)  # beside the native file, named by their content
     notes: list[str] = field(default_factory=list)
+    device_type: str | None = None  # if the file runs on one kind of device only
+    runs_on: str | None = None  # for people: the hardware and runtime that it needs
+    versions: dict[str, str] = field(default_factory=dict)  # beyond those of `Backend.versions`
+    limits: dict[str, tuple[int, int]] = field(default_factory=dict)  # a narrower range for a free dim, by name
+    stand_in: Backend | None = None  # writes the same graph for the CPU, to check where the file itself cannot run
 
 
 class Backend(ABC):
@@ -36,6 +41,7 @@ class Backend(ABC):
     suffix: ClassVar[str]
     options_type: ClassVar[type | None] = None  # a dataclass with defaults
     holds_methods: ClassVar[bool] = False  # otherwise each method is lowered alone, under the name "forward"
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
     runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
 
     @abstractmethod
@@ -45,6 +51,10 @@ class Backend(ABC):
     @abstractmethod
     def load(self, path: Path, device: torch.device) -> Runner:
         """Open a native file on that very device, or raise."""
+
+    def missing(self) -> str | None:
+        """What to install before the backend can be used here, if anything."""
+        return None
 
     def versions(self) -> dict[str, str]:
         """The libraries that write the file, for the manifest."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -43,6 +44,13 @@ def evaluate(expr: Expr, sizes: Sizes) -> Any:
     if expr[0] == "size":
         return sizes[expr[1:]]
     return OPERATORS[expr[0]](*(evaluate(part, sizes) for part in expr[1:]))
+
+
+def from_json(text: str) -> Expr:
+    def tuples(part: Any) -> Expr:
+        return tuple(map(tuples, part)) if isinstance(part, list) else part
+
+    return tuples(json.loads(text))
 
 
 def holds(expr: Expr, sizes: Sizes) -> bool:

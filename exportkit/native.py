@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 
+from exportkit import _torch, conditions, sizing
 from exportkit.backend import Runner
 from exportkit.console import quiet
-from exportkit.graph.program import Program
+from exportkit.errors import NeedsFixedSizes
+from exportkit.graph.program import Method, Program, inputs_of
 
 Opened = TypeVar("Opened")
 
@@ -55,3 +58,30 @@ def place_weights(module: torch.nn.Module, place: Callable[[torch.Tensor], torch
         for table in (part._parameters, part._buffers):
             for name, tensor in list(table.items()):
                 table[name] = place(tensor)  # type: ignore[arg-type, assignment]
+
+
+@contextmanager
+def refusing_new_assumptions(exported: torch.export.ExportedProgram, method: Method) -> Iterator[None]:
+    """For a backend that traces the program again: what it then assumes of sizes must hold at all valid ones."""
+    ports = method.signature.inputs
+    assumptions = (
+        _torch.Assumptions([node.meta["val"] for node in inputs_of(exported.graph)[-len(ports) :]]) if ports else None
+    )
+    yield
+    for guard in assumptions.on_inputs() if assumptions else ():
+        if conditions.only_excludes_tiny(guard):  # layouts; the cross-check probes sizes of 1
+            continue
+        for name, usual in method.examples[0].items():
+            for size in (size for size in sizing.candidates(usual, [guard]) if 1 < size < 1 << 20):
+                named = method.resize(method.examples[0], name, size)
+                sizes = (
+                    {
+                        (i, d): named.get(dim, dim)
+                        for i, port in enumerate(ports)
+                        for d, dim in enumerate(port.shape or ())
+                    }
+                    if named
+                    else {}
+                )  # type: ignore[arg-type]
+                if sizes and not conditions.holds(guard, sizes):  # type: ignore[arg-type]
+                    raise NeedsFixedSizes(f"The compiler assumes something that does not hold at {name}={size}.")

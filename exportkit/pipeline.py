@@ -24,7 +24,7 @@ from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.prepare.view import LOCK
 from exportkit.stages.verify import simulation
 from exportkit.stages.verify.options import Verify, as_options
-from exportkit.stages.verify.stage import cross_check
+from exportkit.stages.verify.stage import Written, cross_check
 
 __all__ = ["Captured", "capture", "export"]
 
@@ -98,8 +98,14 @@ def export(
         with ranks.together():
             file = None if path is None else as_path(path)
             chosen = find_backend(backend, file)
+            if fix := chosen.missing():
+                raise InputError(f"The {chosen.name} backend cannot be used on this machine yet.", fix=fix)
             target = _Target(
-                chosen, file, checked_options(chosen, options), precisions.checked(precision), as_options(verify)
+                chosen,
+                file,
+                checked_options(chosen, options),
+                precisions.checked(precision, chosen),
+                as_options(verify),
             )
             if isinstance(model, Captured) and any(
                 a is not None for a in (args, kwargs, examples, methods, dynamic_shapes)
@@ -132,7 +138,9 @@ def _build(captured: Captured, target: _Target) -> Artifact:
     report = captured.new_report(backend.name)
     program = precisions.apply(target.precision, captured, report)
     with commit.staging(path) as staged:
-        manifest = lower(backend, program, staged, target.options, report)
-        cross_check(captured, program, backend, target.options, staged, manifest, target.verify, target.precision)
+        manifest, stand_in = lower(backend, program, staged, target.options, report)
+        manifest.precision = target.precision
+        written = Written(program, backend, target.options, staged, manifest, stand_in)
+        cross_check(captured, written, target.verify, target.precision)
         commit.commit(staged, manifest, path)
     return Artifact(path, manifest, backend, keep=temporary)

@@ -1,7 +1,8 @@
 """The public API for backends. The built-in ones use nothing else of exportkit."""
 
-from exportkit._torch import expression, retyped, schema
+from exportkit._torch import expression, retyped, schema, size_oblivious
 from exportkit.artifact.manifest import Port, Signature
+from exportkit.artifact.replica import resolve_device
 from exportkit.backend import Backend, Lowered, Runner
 from exportkit.console import log, progress
 from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief
@@ -22,7 +23,8 @@ from exportkit.graph.program import (
     operator_name,
     outputs_of,
 )
-from exportkit.native import open_with_operators, operator_notes, place_weights, torch_runner
+from exportkit.graph.slices import first_failing
+from exportkit.native import open_with_operators, operator_notes, place_weights, refusing_new_assumptions, torch_runner
 
 __all__ = [
     "ASSERTIONS",
@@ -45,6 +47,7 @@ __all__ = [
     "decompose",
     "describe",
     "expression",
+    "first_failing",
     "inputs_of",
     "is_random",
     "library_rules",
@@ -59,12 +62,15 @@ __all__ = [
     "owned_weights",
     "place_weights",
     "progress",
+    "refusing_new_assumptions",
     "remove_dead_nodes",
     "replace",
+    "resolve_device",
     "restore_in_place",
     "retyped",
     "schema",
     "signature_of",
+    "size_oblivious",
     "torch_runner",
     "value_of",
 ]

@@ -6,16 +6,18 @@ import collections
 import copy
 import dataclasses
 import enum
+import json
 import keyword
 import math
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from exportkit import conditions
 from exportkit.artifact.manifest import Spec
 from exportkit.errors import InputError
 
@@ -177,25 +179,38 @@ def _maker(spec: Spec) -> Callable[[list[Any]], Any]:
     return lambda members: (Record if spec.value else dict)(zip(keys, members, strict=True))
 
 
-def builder(spec: Spec) -> Callable[[Iterator[torch.Tensor]], Any]:
-    """A function from flat tensors to the described result."""
+def builder(spec: Spec) -> Callable[[Iterator[torch.Tensor], Sequence[torch.Tensor]], Any]:
+    """A function from the flat outputs, and the inputs that they came from, to the described result."""
     match spec.kind:
         case "tensor":
-            return next
+            return lambda outputs, _: next(outputs)
         case "number":
-            return lambda tensors: next(tensors).item()
+            return lambda outputs, _: next(outputs).item()
+        case "size":
+            return lambda _, inputs: conditions.evaluate(conditions.from_json(str(spec.value)), sizes_of(inputs))
         case "float":
-            return lambda _: float(str(spec.value))
+            return lambda *_: float(str(spec.value))
         case "dtype":
-            return lambda _: vars(torch).get(str(spec.value))
+            return lambda *_: vars(torch).get(str(spec.value))
         case "device":
-            return lambda _: torch.device("cpu")
+            return lambda *_: torch.device("cpu")
         case "class":
-            return lambda _: _imported(spec.value)
+            return lambda *_: _imported(spec.value)
         case "constant" | "opaque":
-            return lambda _: spec.value
+            return lambda *_: spec.value
     make, children = _maker(spec), [builder(child) for child in spec.children]
-    return lambda tensors: make([child(tensors) for child in children])
+    return lambda outputs, inputs: make([child(outputs, inputs) for child in children])
+
+
+def with_formulas(spec: Spec, formulas: Iterator[conditions.Expr | None]) -> Spec:
+    """A number that follows from the inputs' sizes needs no output of the file. `formulas` has an item for each leaf."""
+    if spec.kind in ("tensor", "number"):
+        return spec if (formula := next(formulas)) is None else Spec("size", json.dumps(formula))
+    return dataclasses.replace(spec, children=tuple(with_formulas(child, formulas) for child in spec.children))
+
+
+def sizes_of(tensors: Sequence[torch.Tensor]) -> dict[conditions.Axis, int]:
+    return {(index, dim): size for index, tensor in enumerate(tensors) for dim, size in enumerate(tensor.shape)}
 
 
 def unique_names(paths: list[str], taken: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Exports with default settings: every torchvision family, and a seeded draw from timm and transformers."""
 
 import argparse
+import contextlib
 import copy
 import functools
 import inspect
@@ -132,6 +133,10 @@ def case(name):
         else:
             model = timm.create_model(kind) if library == "timm" else transformer(kind)
             examples = [declared_example(model)]
+            if library == "timm":
+                with contextlib.suppress(Exception), torch.no_grad():  # small images where the model takes them
+                    model.eval()(small := torch.randn(2, 3, 96, 96))
+                    examples = [exportkit.Call(small)]
         for parameter in model.parameters():  # layers that start at zero would hide all that feeds them
             if not parameter.any():
                 parameter.data.normal_(0, 0.05)

@@ -14,7 +14,7 @@ import exportkit
 from exportkit.structure import tensors_of
 
 BACKENDS = ("onnx", "torchscript", "pt2")
-SUFFIX = {"onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2"}
+SUFFIX = {"tensorrt": ".engine", "aoti": ".pt2", "onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2"}
 
 
 def mlp(inputs=6, outputs=3):

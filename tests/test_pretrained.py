@@ -57,6 +57,17 @@ def test_matches_in_a_process_without_exportkit_or_the_model(name, tmp_path):
         assert python(DEPLOYMENT, path, tmp_path / "cases").strip() == "set()"
 
 
+@pytest.mark.parametrize("name", ["resnet50", "minilm", "vit"])
+def test_compiled_backends(name):
+    model, (example, *calls) = published(name)
+    captured = exportkit.capture(model, example)
+    engine = exportkit.export(captured, backend="tensorrt")
+    assert engine.path.stat().st_size > 5e7 and "passed" in {check.status for check in engine.report.checks}
+    package = exportkit.export(captured, backend="aoti")
+    with torch.no_grad():
+        assert_same([package(*call) for call in calls], [model(*call) for call in calls])
+
+
 @pytest.mark.parametrize(
     "name",
     ["fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "retinanet_resnet50_fpn", "ssdlite320_mobilenet_v3_large"],

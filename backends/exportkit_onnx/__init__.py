@@ -27,19 +27,44 @@ class OnnxOptions:
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """How a runtime other than onnxruntime wants its dtypes."""
+
+    without_float64: bool = False  # arithmetic on sizes then uses float32, in plain sight of the cross-check
+    widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
+    native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
+    checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
+
+
+@dataclass
+class OnnxFile:
+    side_files: list[Path]
+    notes: list[str]
+    operators: set[str]
+
+
+def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dialect) -> OnnxFile:
+    """For this backend, and for others that start from ONNX."""
+    from exportkit_onnx.fold_batch_norm import fold_batch_norm
+    from exportkit_onnx.model import build_model, graphs_in
+    from exportkit_onnx.writer import write_model
+
+    notes = fold_batch_norm(program)
+    model, weights = build_model(program, options, dialect)
+    operators = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
+    return OnnxFile(write_model(model, weights, path, options.external_data), notes, operators)
+
+
 class OnnxBackend(Backend):
     name = "onnx"
     suffix = ".onnx"
     options_type = OnnxOptions
+    precisions = ("fp32", "fp16")  # onnxruntime has hardly any bf16 kernels
 
     def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
-        from exportkit_onnx.fold_batch_norm import fold_batch_norm
-        from exportkit_onnx.model import build_model
-        from exportkit_onnx.writer import write_model
-
-        notes = fold_batch_norm(program)
-        model, weights = build_model(program, options)
-        return Lowered(write_model(model, weights, path, options.external_data), notes)
+        written = write_onnx(program, path, options, Dialect())
+        return Lowered(written.side_files, written.notes)
 
     def load(self, path: Path, device: torch.device) -> Runner:
         from exportkit_onnx.runner import OnnxRunner

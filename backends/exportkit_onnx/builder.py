@@ -13,7 +13,7 @@ import onnx
 import torch
 from onnx import helper
 
-from exportkit_onnx import dtypes
+from exportkit_onnx import Dialect, dtypes
 
 END = 2**63 - 1
 _NOT_SHARED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan")
@@ -50,7 +50,7 @@ class Value:
         return Value(self.builder, self.name, self.dtype, tuple(shape), self.const)
 
     def to(self, dtype: torch.dtype) -> Value:
-        if dtype == self.dtype:
+        if (dtype := self.builder.available(dtype)) == self.dtype:
             return self
         if self.const is not None and self.const.numel() <= _SMALL:
             return self.builder.constant(self.const.to(dtype))
@@ -88,7 +88,8 @@ class Value:
 class Builder:
     """`builder.Relu(x)` is `builder.op("Relu", x)`."""
 
-    def __init__(self) -> None:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.nodes: list[onnx.NodeProto] = []  # of the graph being written
         self.shared: ChainMap[Any, Any] = ChainMap()
         self.constants: dict[str, torch.Tensor] = {}
@@ -104,6 +105,19 @@ class Builder:
             raise AttributeError(op_type)
         return functools.partial(self.op, op_type)
 
+    def available(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype == torch.float64 and self.dialect.without_float64 else dtype
+
+    def _runnable(self, op_type: str, parameter: str, dtype: torch.dtype) -> torch.dtype:
+        kernels = dtypes.runnable(op_type, parameter)
+        if dtype in self.dialect.native and op_type in dtypes.ALLOWED_IN_BFLOAT16:
+            return dtype
+        for candidate in (dtype, *dtypes.WIDER.get(dtype, ())):
+            avoided = candidate in self.dialect.widened and op_type != "Cast"
+            if candidate in kernels and candidate == self.available(candidate) and not avoided:
+                return candidate
+        raise NoKernel(op_type, dtype)
+
     def fresh(self, stem: str) -> str:
         return f"{self.prefix}/{stem}_{next(self._numbers)}"
 
@@ -111,6 +125,7 @@ class Builder:
         if not isinstance(tensor := value, torch.Tensor):
             exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
             tensor = exact.to(dtype or (torch.float32 if exact.is_floating_point() else exact.dtype))
+        tensor = tensor.to(self.available(tensor.dtype))
         if name is None and tensor.numel() <= _SMALL:
             name = self._small.setdefault(
                 (tensor.dtype, tensor.shape, repr(tensor.tolist())), f"/number_{len(self._small)}"
@@ -150,7 +165,7 @@ class Builder:
         for kind, item in zip(kinds, given, strict=True):
             if kind not in bound and item is not None:
                 bound[kind] = dtypes.FROM_NAME.get(kind) or self.constant(item).dtype
-        running = {kind: _runnable(op_type, kind, wanted) for kind, wanted in bound.items()}
+        running = {kind: self._runnable(op_type, kind, wanted) for kind, wanted in bound.items()}
         values = [
             None
             if item is None
@@ -213,11 +228,3 @@ class Builder:
 
     def full(self, shape: Any, value: Any, dtype: torch.dtype) -> Value:
         return self.op("Expand", self.typed(value, dtype), shape)
-
-
-def _runnable(op_type: str, parameter: str, dtype: torch.dtype) -> torch.dtype:
-    available = dtypes.runnable(op_type, parameter)
-    for candidate in (dtype, *dtypes.WIDER.get(dtype, ())):
-        if candidate in available:
-            return candidate
-    raise NoKernel(op_type, dtype)

@@ -31,6 +31,21 @@ WIDER = {
     **dict.fromkeys([torch.int64, torch.uint32, torch.uint64], _INTEGERS[1:]),
     **dict.fromkeys(HALVES, (torch.float32,)),
 }
+# What stays in bfloat16 for a runtime that has the kernels. TensorRT takes a Conv so even before opset 22 allows it.
+ALLOWED_IN_BFLOAT16 = {
+    "MatMul",
+    "Gemm",
+    "Conv",
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Relu",
+    "Sigmoid",
+    "Tanh",
+    "Softmax",
+    "Where",
+}
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from exportkit_onnx.operators.complex import Complex
 from exportkit_onnx.translator import Translator
 
 if TYPE_CHECKING:
-    from exportkit_onnx import OnnxOptions
+    from exportkit_onnx import Dialect, OnnxOptions
 
 IR_VERSION = 9
 
@@ -92,9 +92,11 @@ def _annotate(graph: onnx.GraphProto, values: dict[str, Value], names: dict[str,
             )
 
 
-def build_model(program: Program, options: OnnxOptions) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
+def build_model(
+    program: Program, options: OnnxOptions, dialect: Dialect
+) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
     (method,) = program.methods.values()
-    signature, translator = method.signature, Translator(options)
+    signature, translator = method.signature, Translator(options, dialect)
     builder = translator.builder
     ports = [_port_info(port) for port in signature.inputs]
     inputs: list[Any] = []
@@ -111,8 +113,12 @@ def build_model(program: Program, options: OnnxOptions) -> tuple[onnx.ModelProto
             weights[f"{node.target}/weight"], node.target = weights[str(node.target)], f"{node.target}/weight"
     translator.finish(translator.graph(method.graph, weights, inputs), [port.name for port in signature.outputs])
 
+    translator.finish(list(translator.assertions.values()), list(translator.assertions))
     ranks = [node.meta["val"].ndim for node in outputs_of(method.graph)]
     graph = helper.make_graph(builder.nodes, "main", ports, list(map(_port_info, signature.outputs, ranks)))
+    graph.output.extend(
+        helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in translator.assertions
+    )
     needed = _prune(graph)
     _merge_output_copies(graph)
     _annotate(graph, translator.shapes, method.dims)

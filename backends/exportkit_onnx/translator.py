@@ -21,7 +21,7 @@ from exportkit_onnx.builder import Builder, NoKernel, Value
 from exportkit_onnx.operators.complex import Complex
 
 if TYPE_CHECKING:
-    from exportkit_onnx import OnnxOptions
+    from exportkit_onnx import Dialect, OnnxOptions
 
 del operators  # imported to fill the registry
 _NUMBERS: dict[Any, torch.dtype] = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -43,9 +43,10 @@ def _shape(fake: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Translator:
-    def __init__(self, options: OnnxOptions) -> None:
-        self.builder, self.options = Builder(), options
+    def __init__(self, options: OnnxOptions, dialect: Dialect) -> None:
+        self.builder, self.options = Builder(dialect), options
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations
+        self.assertions: dict[str, Value] = {}  # by message, where they become outputs
         self._checks: list[Value] = []
         self._decompositions: dict[Any, Any] = {}
         self._rewriting: list[Any] = []
@@ -110,10 +111,10 @@ class Translator:
         is_complex = any(isinstance(item, (Complex, complex)) for item in _flat(arguments))
         is_complex |= any(isinstance(fake, torch.Tensor) and fake.is_complex() for fake in _flat(node.meta.get("val")))
         own_rule = self.options.decompositions.get(target) or self.options.decompositions.get(family)
+        if own_rule and (result := self._rewritten(node, values, own_rule)) is not NotImplemented:
+            return result
         emitter = self.options.translations.get(target) or self.options.translations.get(family)
-        emitter = emitter or (
-            None if own_rule else registry.find(registry.COMPLEX_EMITTERS if is_complex else registry.EMITTERS, target)
-        )
+        emitter = emitter or registry.find(registry.COMPLEX_EMITTERS if is_complex else registry.EMITTERS, target)
 
         def emitted() -> Any:
             self.builder.result = node.meta.get("val")
@@ -131,10 +132,10 @@ class Translator:
 
         if (result := emitted()) is not NotImplemented:
             return result
-        rules = [own_rule] if own_rule else [registry.find(registry.REWRITES, target), *plugin.library_rules(target)]
+        rules = [registry.find(registry.REWRITES, target), *plugin.library_rules(target)]
         ways = [functools.partial(self._rewritten, node, values, rule) for rule in rules if rule]
         failure: Exception = Unsupported(f"it has no translation for {plugin.operator_name(node)}")
-        for way in ways + [from_library] * bool(family and not is_complex and not own_rule):
+        for way in ways + [from_library] * bool(family and not is_complex):
             try:
                 if (result := way()) is not NotImplemented:
                     return result
@@ -178,6 +179,9 @@ class Translator:
         builder = self.builder
         if isinstance(condition, Value) or not condition:
             holds = builder.typed(self.as_value(condition), torch.bool)
+            if builder.dialect.checks_as_outputs and len(builder.shared.maps) == 1:
+                self.assertions[f"{message} ({len(self.assertions) + 1})"] = builder.reshape(holds, [])
+                return
             size = builder.Where(builder.reshape(holds, [1]), builder.constant([1]), builder.constant([2]))
             zero, count = builder.fresh("check"), len(builder.nodes)
             label = message if not any(other.name == message for other in builder.nodes) else f"{message} ({count})"
@@ -191,7 +195,7 @@ class Translator:
         if self._checks:
             index = min(range(len(outputs)), key=lambda i: _cost(outputs[i]))
             shape = builder.Shape(outputs[index]) + functools.reduce(operator.add, self._checks)
-            outputs[index] = builder.reshape(outputs[index], shape)
+            outputs[index], self._checks = builder.reshape(outputs[index], shape), []
         for value, name in zip(outputs, names, strict=True):
             builder.nodes.append(helper.make_node("Identity", [value.name], [name], builder.fresh("Identity")))
         return [Value(builder, name, value.dtype) for value, name in zip(outputs, names, strict=True)]

@@ -19,7 +19,7 @@ from exportkit.artifact.replica import Replica, open_native, resolve_device
 from exportkit.artifact.report import Check, Report
 from exportkit.artifact.splitting import Splitter
 from exportkit.backend import Backend, find_backend
-from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
+from exportkit.errors import ArtifactError, ExportError, InputError, VerifyError, brief, listing
 from exportkit.stages import commit
 
 PathLike = str | os.PathLike[str]
@@ -97,16 +97,34 @@ class Artifact:
 
     @property
     def devices(self) -> list[torch.device]:
-        return [resolve_device(device) for device in self._wanted]
+        return [
+            resolve_device("cpu" if one is None and self.manifest.device_type == "cpu" else one) for one in self._wanted
+        ]
 
     def _open(self) -> list[Replica]:
         with self._lock:
             if not self._replicas:
                 check_files(self.path.parent, self.manifest)
+                if (kind := self.manifest.device_type) and (
+                    other := next((d for d in self.devices if d.type != kind), None)
+                ):
+                    raise ArtifactError(f"{self.path.name} cannot run on {other}: it needs {self.manifest.runs_on}.")
                 replicas = [Replica(self._backend, self.path.parent, self.manifest, device) for device in self.devices]
+                if any(check.essential and check.status != "passed" for check in self.report.checks):
+                    self._check_first_use(replicas)
                 self._splitter = Splitter(replicas) if len(replicas) > 1 else None
                 self._replicas = replicas
         return self._replicas
+
+    def _check_first_use(self, replicas: Sequence[Replica]) -> None:
+        """The file could not be run where it was made."""
+        from exportkit.stages.verify import stored
+
+        checks = [check for replica in replicas for check in stored.check_on(replica, self.path.parent, self.manifest)]
+        for failed in (check for check in checks if check.status == "failed"):
+            raise VerifyError(f"{self.path.name} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+        if checks:
+            self.report.checks = [check for check in self.report.checks if not check.essential] + checks
 
     def _call(self, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
         tensors = method.flatten(args, kwargs)
@@ -124,7 +142,7 @@ class Artifact:
             raise method.explain(error, tensors) from error
         if tensors and (home := tensors[0].device) != first.device and first.device.type != "meta":
             outputs = [output.to(home) for output in outputs]
-        return method.build(iter(outputs))
+        return method.build(iter(outputs), tensors)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "forward" not in self._methods:
@@ -210,7 +228,7 @@ def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = 
         manifest = read_manifest(file)
         if len(wanted) > 1 and all(record.no_split for record in manifest.methods.values()):
             raise _unsplittable(*next(iter(manifest.methods.items())))
-        artifact, failure = Artifact(file, manifest, find_backend(manifest.backend), wanted), None
+        artifact, failure = Artifact(file, manifest, find_backend(manifest.backend), devices or [device]), None
         try:
             artifact._open()
         except ArtifactError as error:

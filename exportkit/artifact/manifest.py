@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -19,10 +20,10 @@ MAX_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Spec:
-    """One level of a nested argument or result. `value` is a constant, or the name of a container's class."""
+    """One level of a nested argument or result. `value` is a constant, a container's class, or a formula of sizes."""
 
     kind: Literal[
-        "tensor", "number", "constant", "float", "dtype", "device", "class", "opaque",
+        "tensor", "number", "size", "constant", "float", "dtype", "device", "class", "opaque",
         "list", "tuple", "namedtuple", "dict", "object",
     ]  # fmt: skip
     value: bool | int | float | str | None = None
@@ -73,7 +74,20 @@ class Signature:
 class MethodRecord:
     file: str
     signature: Signature
+    limits: dict[str, tuple[int, int]] = field(default_factory=dict)  # of free dims, where the backend sets any
     no_split: str | None = "it was exported with verify=False, so its rows were never shown to be independent"
+
+    def within_limits(self, shapes: Iterable[Sequence[int]]) -> bool:
+        dims = (
+            pair
+            for port, shape in zip(self.signature.inputs, shapes, strict=False)
+            for pair in zip(port.shape or (), shape, strict=True)
+        )
+        return all(
+            self.limits[dim][0] <= size <= self.limits[dim][1]
+            for dim, size in dims
+            if isinstance(dim, str) and dim in self.limits
+        )
 
 
 @dataclass(frozen=True)
@@ -97,6 +111,9 @@ class Manifest:
     report: Report
     state: str | None = None  # the file of initial state
     probes: str | None = None  # the file of stored probes
+    device_type: str | None = None  # if the files run on one kind of device only
+    runs_on: str | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         for name in self.files:

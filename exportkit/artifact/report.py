@@ -22,6 +22,7 @@ class Check:
     status: Status
     detail: str = ""
     error: float | None = None  # the largest difference, relative to the output's magnitude
+    essential: bool = False  # unless this one passes, the file counts as unchecked
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Report:
     @property
     def status(self) -> Status:
         seen = {check.status for check in self.checks}
-        return "failed" if "failed" in seen else "passed" if "passed" in seen else "not run"
+        complete = "passed" in seen and all(check.status == "passed" for check in self.checks if check.essential)
+        return "failed" if "failed" in seen else "passed" if complete else "not run"
 
     @property
     def devices(self) -> list[str]:

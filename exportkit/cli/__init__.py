@@ -203,6 +203,37 @@ def unpin(source: Path, destination: Path, inputs: Inputs = None) -> None:
     print(f"{result}\n  wrote    {destination}")
 
 
+@app.command()
+def doctor() -> None:
+    """List what is usable on this machine, and how to get the rest."""
+    from importlib.util import find_spec
+
+    import torch
+
+    from exportkit.backend import find_backend, installed
+
+    print(f"exportkit {exportkit.__version__}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+    gpus = [f"cuda:{index} {torch.cuda.get_device_name(index)}" for index in range(torch.cuda.device_count())]
+    print(
+        f"  devices      {', '.join(['cpu', *gpus])}"
+        + " (no GPU: torch-based files are checked on a simulated one)" * (not gpus)
+    )
+    for name in sorted(installed()):
+        try:
+            backend = find_backend(name)
+            versions = "".join(f", {library} {version}" for library, version in backend.versions().items())
+            state = (
+                f"not usable: {fix}"
+                if (fix := backend.missing())
+                else f"usable ({', '.join(backend.precisions)}){versions}"
+            )
+        except (ExportError, ImportError) as error:
+            state = f"not usable: {error}"
+        print(f"  {name:12} {state}")
+    for prefix, library in sources.LIBRARIES.items():
+        print(f"  {prefix + ':':12} {'usable' if find_spec(library) else f'not usable: pip install {library}'}")
+
+
 def main() -> None:
     try:
         app(prog_name="exportkit")

@@ -13,8 +13,16 @@ from exportkit.graph.program import branch, loop
 Observer = Callable[[Node, Any], object]
 
 
+def _plainly(node: Node, args: Any, kwargs: Any) -> Any:
+    return node.target(*args, **kwargs)
+
+
 def run(
-    graph: Graph, weights: Mapping[str, torch.Tensor], inputs: Sequence[Any], observe: Observer | None = None
+    graph: Graph,
+    weights: Mapping[str, torch.Tensor],
+    inputs: Sequence[Any],
+    observe: Observer | None = None,
+    call: Callable[[Node, Any, Any], Any] = _plainly,
 ) -> list[Any]:
     values: dict[Node, Any] = {}
     waiting = {node: len(node.users) for node in graph.nodes}
@@ -28,13 +36,13 @@ def run(
         elif node.op == "get_attr":
             value = weights[node.target]
         elif node.target is branch:
-            value = run(args[1] if args[0] else args[2], weights, args[3], observe)
+            value = run(args[1] if args[0] else args[2], weights, args[3], observe, call)
         elif node.target is loop:
             proceed, body, value, operands = args
             while proceed:
-                proceed, *value = run(body, weights, [*value, *operands], observe)
+                proceed, *value = run(body, weights, [*value, *operands], observe, call)
         else:
-            value = node.target(*args, **map_arg(node.kwargs, values.__getitem__))
+            value = call(node, args, map_arg(node.kwargs, values.__getitem__))
         values[node] = value
         if observe:
             observe(node, value)

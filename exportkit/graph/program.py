@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,9 @@ class Method:
     graph: Graph
     signature: Signature
     dims: dict[str, str] = field(default_factory=dict)  # the signature's name for each symbol in the values' shapes
+    examples: list[dict[str, int]] = field(default_factory=lambda: [{}])  # valid sizes of the free dims, by name
+    # (sizes, name, size) -> those sizes with one dim changed and tied ones following, or None if that is not valid
+    resize: Callable[[dict[str, int], str, int], dict[str, int] | None] = lambda *_: None
 
 
 @dataclass
@@ -111,6 +115,8 @@ def outputs_of(graph: Graph) -> list[Node]:
 
 
 def operator_name(node: Node) -> str:
+    if node.target is operator.getitem:
+        return operator_name(node.args[0])
     if isinstance(node.target, torch._ops.OpOverload):
         return str(node.target).removesuffix(".default")
     return getattr(node.target, "__name__", str(node.target))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from exportkit import _torch
 from exportkit.artifact.manifest import Port, Signature, Spec
 from exportkit.graph import interpreter
 from exportkit.graph.edit import ancestors, is_random, remove_dead_nodes
-from exportkit.graph.program import Method, Program, branch, copy_graph, inputs_of, outputs_of
+from exportkit.graph.program import Program, branch, copy_graph, inputs_of, outputs_of
 
 
 def _ports(prefix: str, values: Sequence[Any], sized: bool) -> tuple[Spec, list[Port]]:
@@ -30,7 +31,9 @@ def _program(whole: Program, graph: Graph, inputs: tuple[Spec, list[Port]] | Non
     inputs = inputs or (_ports("input", [node.meta["val"] for node in inputs_of(graph)], False)[0], ports)
     result, outputs = _ports("result", [node.meta["val"] for node in outputs_of(graph)], False)
     signature = Signature(inputs[0], [], {}, result, inputs[1], outputs, [])
-    return dataclasses.replace(whole, methods={"forward": Method(graph, signature)})
+    return dataclasses.replace(
+        whole, methods={"forward": dataclasses.replace(whole.methods["forward"], graph=graph, signature=signature)}
+    )
 
 
 def straightened(program: Program, inputs: Sequence[torch.Tensor]) -> Program:
@@ -102,6 +105,13 @@ def up_to(program: Program, last: Node) -> Program:
         if node is last or (node < last and any(user > last for user in node.users))
     ]
     return returning(program, live)
+
+
+def first_failing(program: Program, fails: Callable[[Program], bool]) -> Node | None:
+    """By bisection, the first step with which a beginning of the program `fails`."""
+    steps = cut_points(program)
+    first = bisect.bisect_left(steps, True, key=lambda node: fails(up_to(program, node)))
+    return steps[first] if first < len(steps) else None
 
 
 def alone(program: Program, step: Node, inputs: Sequence[torch.Tensor]) -> tuple[Program, list[torch.Tensor]]:

@@ -27,21 +27,44 @@ def write_native(backend: Backend, program: Program, path: Path, options: Any) -
         raise LowerError(f"The {backend.name} backend failed: {brief(error)}") from error
 
 
-def lower(backend: Backend, program: Program, path: Path, options: Any, report: Report) -> Manifest:
+def lower(
+    backend: Backend, program: Program, path: Path, options: Any, report: Report
+) -> tuple[Manifest, Backend | None]:
+    """Returns the manifest, and the backend's stand-in if it has one."""
     progress(f"writing {backend.name}")
     natives = {name: path if backend.holds_methods else method_path(path, name) for name in program.methods}
-    files = []
-    for native, name in {native: name for name, native in natives.items()}.items():
-        lowered = write_native(backend, program if backend.holds_methods else program.only(name), native, options)
-        files += [native, *lowered.side_files]
-        report.changed += [note for note in lowered.notes if note not in report.changed]
+    results = {
+        native: write_native(backend, program if backend.holds_methods else program.only(name), native, options)
+        for native, name in {native: name for name, native in natives.items()}.items()
+    }
+    files = [file for native, lowered in results.items() for file in (native, *lowered.side_files)]
+    first = next(iter(results.values()))
+    notes = [note for lowered in results.values() for note in lowered.notes] + [f"runs on {first.runs_on}"] * bool(
+        first.runs_on
+    )
+    report.changed += dict.fromkeys(notes)
+    methods = {}
+    for name, method in program.methods.items():
+        methods[name] = MethodRecord(natives[name].name, method.signature, limits := results[natives[name]].limits)
+        if limits:
+            report.shapes.append(
+                f"{name} is built for " + ", ".join(f"{a} <= {dim} <= {b}" for dim, (a, b) in limits.items())
+            )
     state = tensor_files.write(path, "state", program.state) if program.state else None
-    return Manifest(
+    manifest = Manifest(
         format=FORMAT,
         backend=backend.name,
-        versions={"exportkit": exportkit.__version__, "torch": str(torch.__version__), **backend.versions()},
+        versions={
+            "exportkit": exportkit.__version__,
+            "torch": str(torch.__version__),
+            **backend.versions(),
+            **first.versions,
+        },
         files={file.name: FileRecord.of(file) for file in filter(None, [*files, state])},
-        methods={name: MethodRecord(natives[name].name, method.signature) for name, method in program.methods.items()},
+        methods=methods,
         report=report,
         state=state.name if state else None,
+        device_type=first.device_type,
+        runs_on=first.runs_on,
     )
+    return manifest, first.stand_in

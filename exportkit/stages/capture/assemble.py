@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
 from exportkit.graph.program import Method, graphs_in
 from exportkit.stages.capture.forks import Scope, emit_branch, emit_tree
 from exportkit.stages.capture.regions import Coverage, Region
+from exportkit.structure import sizes_of
 
 
 @dataclass
@@ -32,6 +34,16 @@ class ValidSizes:
 
     def allow(self, sizes: conditions.Sizes) -> bool:
         return conditions.holds(conditions.all_of([*self.common, self.any_choice]), sizes)
+
+    def by_name(self, sizes: conditions.Sizes) -> dict[str, int]:
+        return {name: sizes[axis] for axis, name in self.names.items()}
+
+    def resize(self, fixed: conditions.Sizes, named: dict[str, int], name: str, size: int) -> dict[str, int] | None:
+        groups = sizing.groups_of(self.names, self.common)
+        sizes = {**fixed, **{axis: named[own] for axis, own in self.names.items()}}
+        group = next(group for group in groups if self.names[group[0]] == name)
+        sizes = sizing.adjusted(sizes, group, size, groups, self.common)
+        return self.by_name(sizes) if self.allow(sizes) else None
 
     @property
     def any_choice(self) -> Expr:
@@ -168,4 +180,5 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
         remove_dead_nodes(part)
     dims = {str(symbol): valid.names[axis] for symbol, axis in region.tree.trace.symbols.items() if axis in valid.names}
     dims |= {str(fakes[index].shape[dim]): name for (index, dim), name in valid.names.items()}
-    return Method(graph, signature, dims)
+    examples = [valid.by_name(sizes) for sizes in (region.sizes, *map(sizes_of, coverage.entry.examples))]
+    return Method(graph, signature, dims, examples, functools.partial(valid.resize, region.sizes))

@@ -15,6 +15,7 @@ from exportkit import _torch, conditions, structure
 from exportkit.calls import Call, Entry
 from exportkit.conditions import Axis, Expr
 from exportkit.errors import InputError, suggestion
+from exportkit.structure import sizes_of
 
 _GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
 
@@ -136,10 +137,6 @@ def _check_examples(entry: Entry, free: FreeDims) -> None:
             raise InputError(
                 f"Example {number} breaks dynamic_shapes: {conditions.text(condition, free.names.__getitem__)}."
             )
-
-
-def sizes_of(tensors: list[torch.Tensor]) -> dict[Axis, int]:
-    return {(index, dim): size for index, tensor in enumerate(tensors) for dim, size in enumerate(tensor.shape)}
 
 
 def unpack_exported(program: torch.export.ExportedProgram) -> tuple[Call | None, Any]:

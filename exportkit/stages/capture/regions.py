@@ -16,11 +16,12 @@ from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph import interpreter
 from exportkit.graph.edit import remove_dead_nodes
 from exportkit.stages.capture.decisions import TooManyPaths
-from exportkit.stages.capture.dims import FreeDims, sizes_of
+from exportkit.stages.capture.dims import FreeDims
 from exportkit.stages.capture.forks import Explorer, Scope, Tree, emit_tree
 from exportkit.stages.capture.trace import Tracer
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import compare, values
+from exportkit.structure import sizes_of
 from exportkit.user_code import Line
 
 MAX_REGIONS = 8

@@ -11,11 +11,11 @@ from exportkit import _torch, structure
 from exportkit.errors import CaptureError, listing
 from exportkit.graph.edit import ancestors, is_random
 from exportkit.stages.capture.decisions import MARKER
-from exportkit.stages.capture.dims import sizes_of
 from exportkit.stages.capture.regions import Coverage
 from exportkit.stages.capture.trace import Trace
 from exportkit.stages.prepare.snapshot import Snapshot, seeded
 from exportkit.stages.verify import compare, values
+from exportkit.structure import sizes_of
 
 _FIX = "pass it into the call and return its new value, or make it a buffer whose shape stays the same."
 

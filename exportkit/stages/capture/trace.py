@@ -84,7 +84,10 @@ def _run(tracer: Tracer, answers: Sequence[bool], trace: Trace, notes: dict[str,
             changes = [change for change in before.changes() if "_flat_weight" not in change.path]
     finally:
         before.restore()
-    leaves, trace.result = structure.flatten(result)
+    leaves, spec = structure.flatten(result)
+    formulas = [assumptions.formula(leaf) for _, leaf in leaves]
+    trace.result = structure.with_formulas(spec, iter(formulas))
+    leaves = [leaf for leaf, formula in zip(leaves, formulas, strict=True) if formula is None]
     if not leaves:
         raise CaptureError(f"{tracer.entry.attribute}() returns no tensor.", fix="return the tensors that you need.")
     trace.paths = [path for path, _ in leaves]

@@ -1,5 +1,6 @@
 """Removes what ties the graph to the memory layout and ownership of the traced call."""
 
+import torch
 from torch.fx import Node
 
 from exportkit import _torch
@@ -21,10 +22,33 @@ def _is_borrowed(node: Node) -> bool:
     return node.op != "call_function"
 
 
+def _pin_memory_order(node: Node) -> None:
+    """as_strided reads memory, so it is given its source's memory as a flat tensor, in the traced order."""
+    named, source = arguments(node), node.args[0]
+    offset = named["storage_offset"] if named["storage_offset"] is not None else source.meta["val"].storage_offset()
+    if isinstance(offset, (int, Node)):
+        while getattr(source.target, "is_view", False) and _storage(source.args[0]) == _storage(source):
+            source = source.args[0]
+        set_argument(node, "storage_offset", offset)
+    strides = [_torch.example_value(stride) or 0 for stride in source.meta["val"].stride()]
+    with node.graph.inserting_before(node):
+        ordered = emit(
+            node.graph, node, aten.permute.default, source, sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        )
+        flat = emit(node.graph, node, aten.reshape.default, ordered, [-1])
+        node.update_arg(0, emit(node.graph, node, aten.clone.default, flat, memory_format=torch.contiguous_format))
+
+
+def _storage(node: Node) -> int | None:
+    return _torch.storage_of(node.meta["val"])
+
+
 def free_layouts(program: Program) -> list[str]:
     for node in program.nodes():
         if node.target in _ANY_LAYOUT:
             node.target = _ANY_LAYOUT[node.target]
+        elif node.target is aten.as_strided.default:
+            _pin_memory_order(node)
         elif _torch.packet(node.target) is aten.lift_fresh_copy:
             replace(node, node.all_input_nodes[0])
         elif node.target in _UPDATES_STATISTICS and arguments(node)[_UPDATES_STATISTICS[node.target]]:

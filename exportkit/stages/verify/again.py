@@ -18,6 +18,7 @@ from exportkit.calls import Call
 from exportkit.errors import ArtifactError, VerifyError, brief
 from exportkit.graph.program import Method
 from exportkit.stages import commit
+from exportkit.stages import precision as precisions
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.prepare.stage import Request, prepare
@@ -45,7 +46,7 @@ def _ask_model(model: Any, manifest: Manifest, calls: Sequence[tuple[str, list[t
     live = []
     for name, inputs in calls:
         signature = manifest.methods[name].signature
-        named = structure.builder(signature.arguments)(iter(inputs))
+        named = structure.builder(signature.arguments)(iter(inputs), inputs)
         leading = [named.pop(key) for key in signature.positional[: _leading(signature.positional, named)]]
         example = [Call(*leading, **named)]
         request = Request(model, examples=example) if name == "forward" else Request(model, methods={name: example})
@@ -87,29 +88,28 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
     with console.quiet(), seeded(), full_float32():
         live = _ask_model(model, manifest, calls) if model is not None else []
 
-        def check(replica: Replica, number: int) -> tuple[Status, str, float | None]:
+        def against_model(replica: Replica, probe: Probe, number: int) -> Check:
             replica.reset()
-            got = [output.cpu() for output in replica.run(*calls[number])]
-            if live:
-                status, comparison = live[number].judge(live[number].steady(got), None, options.tolerance)
-                return status, comparison.detail, comparison.error
-            names = [port.name for port in manifest.methods[calls[number][0]].signature.outputs]
-            comparison = probes[number].compare(got, names, options.tolerance)
-            return "passed" if comparison.agrees else "failed", comparison.detail, comparison.error
+            got = [output.cpu() for output in replica.run(probe.name, probe.calls[0])]
+            status, found = probe.judge(
+                probe.steady(got), precisions.DTYPES.get(manifest.precision or ""), options.tolerance
+            )
+            return Check(f"{probe.name}: probe {number}", str(replica.device), status, found.detail, found.error)
 
-        for device in devices_to_check(options):
-            name = "loading"
+        if not (devices := devices_to_check(options, manifest.device_type)):
+            report.checks.append(Check("all", str(manifest.device_type), "not run", f"it runs on {manifest.runs_on}"))
+        for device in devices:
             try:
                 replica = Replica(backend, file.parent, manifest, device)
-                for number, (method, _) in enumerate(calls):
-                    name = f"{method}: probe {number + 1}"
-                    report.checks.append(Check(name, str(device), *check(replica, number)))
-                for method in manifest.methods.keys() - dict(calls).keys():
-                    report.checks.append(Check(method, str(device), "not run", "no probes are stored; pass the model"))
+                report.checks += [against_model(replica, probe, number) for number, probe in enumerate(live, 1)]
+                report.checks += [] if live else stored.check_on(replica, file.parent, manifest, options.tolerance)
             except Exception as error:
-                report.checks.append(
-                    Check(name, str(device), "not run" if is_out_of_memory(error, device) else "failed", brief(error))
-                )
+                status: Status = "not run" if is_out_of_memory(error, device) else "failed"
+                report.checks.append(Check("running", str(device), status, brief(error)))
+        for method in manifest.methods.keys() - dict(calls).keys():
+            report.checks.append(
+                Check(method, "all", "not run", "no probes are stored; pass the model", essential=True)
+            )
     if failed := next((check for check in report.checks if check.status == "failed"), None):
         failure = VerifyError(f"{file.name} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
         failure.report = report

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import tempfile
 from collections import Counter
@@ -134,16 +133,14 @@ def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, pr
 
     inputs = _with_state(final, probe)
     whole = slices.straightened(final.only(probe.entry.name), inputs)
-    steps = slices.cut_points(whole)
-    first = bisect.bisect_left(steps, True, key=lambda node: lowering.is_wrong(slices.up_to(whole, node), inputs))
-    if first == len(steps):
+    if (step := slices.first_failing(whole, lambda piece: lowering.is_wrong(piece, inputs))) is None:
         return Fault("lower", reproducer=lambda folder: reproducer.for_model(folder, probe, lowering.backend.name))
-    fault = _at("lower", steps[first])
+    fault = _at("lower", step)
 
     def reproduce(folder: Path) -> Path:
-        piece, values = slices.alone(whole, steps[first], inputs)
+        piece, values = slices.alone(whole, step, inputs)
         if not lowering.is_wrong(piece, values):
-            piece, values = slices.up_to(whole, steps[first]), inputs
+            piece, values = slices.up_to(whole, step), inputs
         return reproducer.for_graph(folder, piece, values, lowering.backend.name)
 
     fault.reproducer = reproduce

@@ -6,7 +6,9 @@ A difference that such runs produce too is no fault of the file's.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +20,8 @@ from exportkit.stages.verify.compare import Comparison, compare, real, relative_
 aten = torch.ops.aten
 # Sizes of the nudge, in units of the dtype's epsilon. Runs stop as soon as the difference is explained.
 _NUDGES = (1, 1, 2, 2, 4, 4, 4, 4, 8, 8, 8, 8, 8, 8, 8, 8)
-_MARGIN = 3
+_MARGIN, _POOL = 3, 1 << 20
+_RUNS_BEFORE_GIVING_UP = 4  # on a result that near-ties decide
 _SUMS = {
     aten.mm,
     aten.bmm,
@@ -65,6 +68,11 @@ _EXACT = {
 }
 
 
+@functools.cache
+def _pool() -> torch.Tensor:
+    return torch.rand(_POOL, generator=torch.Generator().manual_seed(0), dtype=torch.float32) * 2 - 1
+
+
 def _absolute_error(family: Any, args: Any) -> float:
     """In epsilons, on top of the error that is relative to each result."""
     if family in _SATURATING:
@@ -102,17 +110,22 @@ class Noise(_torch.DispatchMode):
                     self._disturb(torch.view_as_real(tensor) if tensor.is_complex() else tensor, family in _SUMS, floor)
         return result
 
+    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
+        """In [-1, 1], from a pool: drawing anew for every result would take longer than the model."""
+        count, start = like.numel(), int(torch.randint(_POOL // 2, (), generator=self._random))
+        part = _pool()[start:]
+        return (part if count <= len(part) else part.repeat(count // len(part) + 1))[:count].view(like.shape)
+
     def _disturb(self, tensor: torch.Tensor, sums: bool, floor: float) -> None:
         epsilon = max(torch.finfo(dtype).eps for dtype in (tensor.dtype, self._precision or tensor.dtype))
-        values = real(tensor)
-        size = values.abs().nan_to_num(0, 0, 0)
-        # A sum errs in proportion to its terms, however much they cancel.
-        size = size + floor + (typical(size) * (size > 0) if sums else 0)
-        nudge = self._nudge if epsilon < 1e-4 else min(self._nudge, 2) / 2  # half types accumulate in float32
-        step = (torch.rand(values.shape, generator=self._random, dtype=values.dtype) * 2 - 1) * size * (epsilon * nudge)
-        if epsilon < 1e-4:  # a short mantissa means that the result was exact
-            step *= values.to(torch.bfloat16).to(values.dtype) != values
-        tensor.copy_(values + step)
+        values = tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+        step = values.abs().nan_to_num_(0, 0, 0)
+        if floor := floor + (typical(step) if sums else 0):  # a sum errs like its terms, however much they cancel
+            step += floor
+        # A short mantissa means that the result was exact. Half types accumulate in float32, so they err less.
+        inexact = values.to(torch.bfloat16) != values if epsilon < 1e-4 else values != 0
+        nudge = self._nudge if epsilon < 1e-4 else min(self._nudge, 2) / 2
+        tensor.copy_(step.mul_(self._uniform(step)).mul_(inexact).mul_(epsilon * nudge).add_(values))
 
     def _with_shuffled_ties(self, func: Any, args: Any, kwargs: Any) -> Any:
         names = [argument.name for argument in _torch.schema(func).arguments]
@@ -122,6 +135,13 @@ class Noise(_torch.DispatchMode):
         return values, order[indices]
 
 
+@dataclass
+class _Spread:
+    spread: list[torch.Tensor]  # for each output, how far noise has moved each element
+    runs: int = 0
+    changes_shapes: bool = False
+
+
 class Judge:
     """Compares results with the model's on one probe. `rerun` gives the model's results under a dispatch mode."""
 
@@ -129,6 +149,7 @@ class Judge:
         self, want: Sequence[torch.Tensor], rerun: Callable[[Any], list[torch.Tensor]], names: Sequence[str]
     ) -> None:
         self.want, self._rerun, self._names = want, rerun, names
+        self._noise: dict[torch.dtype | None, _Spread] = {}  # kept for other devices and backends
 
     def agrees_plainly(self, got: Sequence[torch.Tensor], precision: torch.dtype | None) -> bool:
         return compare(got, self.want, precision=precision).agrees
@@ -142,27 +163,31 @@ class Judge:
         first = compare(got, self.want, self._names, precision=precision, tolerance=tolerance)
         if first.agrees or tolerance or [t.dtype for t in got] != [t.dtype for t in self.want]:
             return "passed" if first.agrees else "failed", first
-        spread = [torch.zeros_like(real(tensor)) for tensor in self.want]
-        unstable_shape = False
-        for seed, nudge in enumerate(_NUDGES):
-            try:
-                noisy = self._rerun(Noise(nudge, seed, precision))
-            except Exception:
-                continue
-            if [t.shape for t in noisy] != [t.shape for t in self.want]:
-                unstable_shape = True
-                continue
-            for seen, moved, wanted in zip(spread, map(real, noisy), map(real, self.want), strict=True):
-                same = (moved == wanted) | (moved.isnan() & wanted.isnan())
-                torch.maximum(
-                    seen, (moved - wanted).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0), out=seen
-                )
-            slack = [_slack(seen, wanted) for seen, wanted in zip(spread, self.want, strict=True)]
+        noise = self._noise.setdefault(precision, _Spread([torch.zeros_like(real(tensor)) for tensor in self.want]))
+        while True:
+            slack = [_slack(seen, wanted) for seen, wanted in zip(noise.spread, self.want, strict=True)]
             if first.comparable and compare(got, self.want, precision=precision, slack=slack).agrees:
                 return "passed", Comparison(True, first.error, "within the model's own rounding noise")
-        if unstable_shape or (first.comparable and all(map(_reordered, got, self.want, spread))):
-            return "not run", Comparison(False, first.error, "near-ties decide the model's own result here")
-        return "failed", first
+            if noise.runs >= _RUNS_BEFORE_GIVING_UP and (
+                noise.changes_shapes or (first.comparable and all(map(_reordered, got, self.want, noise.spread)))
+            ):
+                return "not run", Comparison(False, first.error, "near-ties decide the model's own result here")
+            if noise.runs == len(_NUDGES):
+                return "failed", first
+            self._measure(noise, precision)
+
+    def _measure(self, noise: _Spread, precision: torch.dtype | None) -> None:
+        noise.runs += 1
+        try:
+            noisy = self._rerun(Noise(_NUDGES[noise.runs - 1], noise.runs, precision))
+        except Exception:
+            return
+        if [t.shape for t in noisy] != [t.shape for t in self.want]:
+            noise.changes_shapes = True
+            return
+        for seen, moved, wanted in zip(noise.spread, map(real, noisy), map(real, self.want), strict=True):
+            same = (moved == wanted) | (moved.isnan() & wanted.isnan())
+            torch.maximum(seen, (moved - wanted).abs().nan_to_num(torch.inf, torch.inf).masked_fill(same, 0), out=seen)
 
 
 def _reordered(got: torch.Tensor, want: torch.Tensor, spread: torch.Tensor) -> bool:

@@ -19,13 +19,13 @@ from exportkit.conditions import Axis
 from exportkit.console import progress
 from exportkit.graph.program import Method, Program
 from exportkit.stages.capture.assemble import ValidSizes
-from exportkit.stages.capture.dims import sizes_of
 from exportkit.stages.capture.stage import Capture
 from exportkit.stages.prepare.stage import Prepared
 from exportkit.stages.prepare.view import View
 from exportkit.stages.verify import chance, risks
 from exportkit.stages.verify.noise import Judge
 from exportkit.stages.verify.values import Maker, Style, is_mask
+from exportkit.structure import sizes_of
 
 Tensors = list[torch.Tensor]
 _MAX_GUARD_PROBES = 12
@@ -45,6 +45,8 @@ _STYLE_NAMES: dict[Style, str] = {
 
 def flat_results(result: Any, spec: Spec) -> Tensors:
     """The model's result as the file would return it, where numbers that follow from sizes or values are tensors."""
+    if spec.kind == "size":
+        return []
     if spec.kind == "number" and isinstance(result, (bool, int, float)):
         return [torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None)]
     if members := structure.members_of(result) if spec.children else None:
@@ -104,7 +106,7 @@ class Probe:
             output for output, drawn in itertools.zip_longest(outputs, self.random) if not drawn and output is not None
         ]
 
-    @property
+    @functools.cached_property
     def judge(self) -> Judge:
         names = self.steady(self.output_names * len(self.calls))
         return Judge(self.steady(self.want), lambda mode: self.steady(self.ask_model(mode)), names)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +13,14 @@ import torch
 
 from exportkit.artifact.manifest import FileRecord, Manifest
 from exportkit.artifact.replica import Replica, resolve_device, visible_devices
-from exportkit.artifact.report import Check
-from exportkit.backend import Backend
+from exportkit.artifact.report import Check, Report
+from exportkit.backend import Backend, checked_options
 from exportkit.console import log, progress
 from exportkit.errors import ArtifactError, VerifyError, brief
 from exportkit.graph import interpreter
 from exportkit.graph.program import Program
 from exportkit.stages import precision as precisions
+from exportkit.stages.lower import lower
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import chance, locate, risks, rows, simulation, stored
 from exportkit.stages.verify.options import Verify
@@ -36,8 +39,21 @@ def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
     return device.type != "cpu" and any(sign in text for sign in _OUT_OF_MEMORY)
 
 
-def devices_to_check(options: Verify) -> list[torch.device]:
-    return list(dict.fromkeys(map(resolve_device, options.devices))) if options.devices else visible_devices()
+def devices_to_check(options: Verify, device_type: str | None = None) -> list[torch.device]:
+    devices = dict.fromkeys(map(resolve_device, options.devices)) if options.devices else visible_devices()
+    return [device for device in devices if device_type in (None, device.type)]
+
+
+@dataclass
+class Written:
+    """A new artifact, not yet in place."""
+
+    program: Program
+    backend: Backend
+    options: Any
+    path: Path
+    manifest: Manifest
+    stand_in: Backend | None
 
 
 def _ask_file(replica: Replica, probe: Probe) -> Tensors:
@@ -51,8 +67,12 @@ def _ask_file(replica: Replica, probe: Probe) -> Tensors:
 class _Checker:
     def __init__(self, program: Program, manifest: Manifest, options: Verify, precision: torch.dtype | None) -> None:
         self.report, self.options, self.precision = manifest.report, options, precision
-        self.program = program
+        self.program, self.manifest = program, manifest
+        self.passed: list[tuple[Probe, Tensors]] = []  # on the first device that ran
         self.failures: list[tuple[Check, Probe | None, torch.device | None]] = []
+
+    def within_limits(self, probe: Probe) -> bool:
+        return all(self.manifest.methods[probe.entry.name].within_limits(t.shape for t in call) for call in probe.calls)
 
     def note(self, check: Check, probe: Probe | None = None, device: torch.device | None = None) -> None:
         self.report.checks.append(check)
@@ -81,15 +101,17 @@ class _Checker:
             return str(error).partition("exportkit: ")[2] or None
         return None
 
-    def on_device(self, replica: Replica, probes: Sequence[Probe]) -> list[tuple[Probe, Tensors]]:
+    def on_device(self, replica: Replica, probes: Sequence[Probe], label: str) -> list[tuple[Probe, Tensors]]:
         """All calls come before all comparisons, so a result that a later call overwrites is caught."""
-        label, results = str(replica.device), []
+        results = []
         for probe in probes:
             try:
                 results.append((probe, _ask_file(replica, probe)))
             except Exception as error:
                 if is_out_of_memory(error, replica.device):
                     self.note(Check(probe.name, label, "not run", "out of memory"))
+                elif not self.within_limits(probe):
+                    self.note(Check(probe.name, label, "passed", "refused, as the file was built for other sizes"))
                 elif probe.must_run and (reason := self._limit_of_the_graph(probe)):
                     self.note(Check(probe.name, label, "not run", f"the file refuses it: {reason}"))
                 elif probe.must_run:
@@ -143,68 +165,77 @@ def _only_where_model_is_nan(probe: Probe, got: Tensors) -> bool:
     return any(w.isnan().any() for w in probe.want) and probe.judge(probe.steady(masked))[0] == "passed"
 
 
-def cross_check(
-    captured: Captured,
-    program: Program,
-    backend: Backend,
-    backend_options: Any,
-    staged: Path,
-    manifest: Manifest,
-    options: Verify | None,
-    precision_name: str | None,
-) -> None:
+def _check_device(checker: _Checker, written: Written, captured: Captured, device: torch.device, label: str) -> None:
+    progress(f"checking on {label}")
+    manifest = written.manifest
+    try:
+        replica = Replica(written.backend, written.path.parent, manifest, device)
+    except ArtifactError as error:
+        short = is_out_of_memory(error, device)
+        checker.note(
+            Check("loading", label, "not run" if short else "failed", "out of memory" if short else str(error))
+        )
+        return
+    with seeded(), full_float32():
+        results = checker.on_device(replica, captured.plan.probes, label)
+        if results and not (checker.passed or checker.failures):
+            checker.passed = results
+            for name, record in checker.manifest.methods.items():
+                if own := [probe for probe, _ in results if probe.entry.name == name]:
+                    record.no_split = rows.why_not_splittable(
+                        own, captured.traced.valid[name], replica, checker.precision
+                    )
+    if checker.failures:
+        raise _mismatch(captured, written.program, locate.Lowering(written.backend, written.options, device), checker)
+
+
+def _check_stand_in(checker: _Checker, written: Written, captured: Captured, backend: Backend) -> None:
+    with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
+        path, options = Path(folder, "model" + backend.suffix), checked_options(backend, None)
+        manifest, _ = lower(backend, written.program, path, options, Report(backend.name))
+        stand_in = Written(written.program, backend, options, path, manifest, None)
+        _check_device(checker, stand_in, captured, torch.device("cpu"), f"cpu (the {backend.name} graph)")
+
+
+def cross_check(captured: Captured, written: Written, options: Verify | None, precision_name: str | None) -> None:
     """Fills in the manifest's checks and stored probes, or raises VerifyError."""
-    report = manifest.report
+    program, backend, manifest, report = written.program, written.backend, written.manifest, written.manifest.report
     if options is None:
         report.checks.append(Check("all", "all", "not run", "verify=False"))
         return
-    precision = precisions.DTYPES.get(precision_name or "")
-    checker, probes = _Checker(program, manifest, options, precision), captured.plan.probes
+    checker = _Checker(program, manifest, options, precisions.DTYPES.get(precision_name or ""))
     for check in (*captured.reference_checks, *captured.plan.dropped):
         checker.note(check)
-    if all(not probe.other_structure and all(w.numel() and w.isnan().all() for w in probe.want) for probe in probes):
+    if all(not p.other_structure and all(w.numel() and w.isnan().all() for w in p.want) for p in captured.plan.probes):
         raise VerifyError(
             "The model itself returns only NaN, so no file can be checked.", fix="check its weights and the example."
         )
 
-    passed: list[tuple[Probe, Tensors]] = []
-    for device in devices_to_check(options):
-        if checker.failures:
-            break
-        progress(f"checking on {device}")
-        try:
-            replica = Replica(backend, staged.parent, manifest, device)
-        except ArtifactError as error:
-            status = "not run" if is_out_of_memory(error, device) else "failed"
-            checker.note(Check("loading", str(device), status, "out of memory" if status == "not run" else str(error)))  # type: ignore[arg-type]
-            continue
-        with seeded(), full_float32():
-            results = checker.on_device(replica, probes)
-            if results and not (passed or checker.failures):
-                passed = results
-                for name, record in manifest.methods.items():
-                    own = [probe for probe, _ in passed if probe.entry.name == name]
-                    record.no_split = (
-                        rows.why_not_splittable(own, captured.traced.valid[name], replica, precision)
-                        if own
-                        else record.no_split
-                    )
-        del replica
+    devices = devices_to_check(options, manifest.device_type)
+    lowering = locate.Lowering(backend, written.options, next(iter(devices), torch.device("cpu")))
+    for device in devices if not checker.failures else ():
+        _check_device(checker, written, captured, device, str(device))
+    if written.stand_in and not (checker.passed or checker.failures):
+        _check_stand_in(checker, written, captured, written.stand_in)
+        reason = "no GPU could run it here; `load` checks it on the first one that it meets"
+        checker.note(Check("the file itself", str(manifest.device_type), "not run", reason, essential=True))
+        lowering = locate.Lowering(written.stand_in, checked_options(written.stand_in, None), torch.device("cpu"))
+    passed = checker.passed
     if backend.runs_on_torch and not checker.failures:
         progress("checking on a simulated GPU")
-        checker.on_simulated_gpu(backend, staged.parent, manifest, program, [probe for probe, _ in passed])
-
+        checker.on_simulated_gpu(backend, written.path.parent, manifest, program, [probe for probe, _ in passed])
     if checker.failures:
-        raise _mismatch(captured, program, locate.Lowering(backend, backend_options, torch.device("cpu")), checker)
+        raise _mismatch(captured, program, lowering, checker)
     if unproven := manifest.methods.keys() - {probe.entry.name for probe, _ in passed}:
         undecided = VerifyError(f"No probe of {', '.join(sorted(unproven))} could be judged on any device.\n{report}")
         undecided.report = report
         raise undecided
     if options.layers:
         progress("measuring the error by layer")
-        lowering = locate.Lowering(backend, backend_options, devices_to_check(options)[0])
         report.layers = locate.layer_errors(program, passed[0][0], lowering)
-    if file := stored.write(staged, passed):
+    if file := stored.write(
+        written.path, [pair for pair in passed if checker.within_limits(pair[0])], checker.precision
+    ):
         manifest.files[file.name], manifest.probes = FileRecord.of(file), file.name
 
 

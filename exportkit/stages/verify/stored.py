@@ -9,8 +9,11 @@ from pathlib import Path
 import torch
 
 from exportkit.artifact import tensor_files
+from exportkit.artifact.manifest import Manifest
+from exportkit.artifact.replica import Replica
+from exportkit.artifact.report import Check, Status
 from exportkit.errors import ArtifactError
-from exportkit.stages.verify.compare import Comparison, compare, real
+from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
 from exportkit.stages.verify.probes import Probe
 from exportkit.stages.verify.values import PERIOD, tiled
 
@@ -45,7 +48,9 @@ class StoredProbe:
         return compare(samples, self.samples, names, tolerance=tolerance, slack=None if tolerance else self.slack)
 
 
-def write(beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]]) -> Path | None:
+def write(
+    beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]], precision: torch.dtype | None
+) -> Path | None:
     """`results` pairs each probe that passed with what the file returned for it."""
     tensors: dict[str, torch.Tensor] = {}
     counts: dict[str, int] = {}
@@ -68,7 +73,13 @@ def write(beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]]) -> 
             error = (real(g) - real(w)).abs().nan_to_num(0, 0, 0)
             tensors[f"{prefix}/output/{index}"] = _sample(w)[: 0 if drawn else None]
             tensors[f"{prefix}/output_shape/{index}"] = torch.tensor(w.shape, dtype=torch.int64)
-            tensors[f"{prefix}/slack/{index}"] = _MARGIN * (error.max() if error.numel() else error.sum()).double()
+            # Another device rounds a half type elsewhere than this one did.
+            allowed = (
+                (relative_tolerance(w.dtype, precision) - relative_tolerance(w.dtype)) * _MARGIN * typical(real(w))
+            )
+            tensors[f"{prefix}/slack/{index}"] = (
+                _MARGIN * (error.max() if error.numel() else error.sum()).double() + allowed
+            )
     return tensor_files.write(beside, "probes", tensors) if tensors else None
 
 
@@ -97,3 +108,19 @@ def read(path: Path) -> list[StoredProbe]:
         ]
     except (KeyError, ValueError, RuntimeError) as error:
         raise ArtifactError(f"{path} does not hold probes.") from error
+
+
+def check_on(
+    replica: Replica, folder: Path, manifest: Manifest, tolerance: tuple[float, float] | None = None
+) -> list[Check]:
+    checks = []
+    for number, probe in enumerate(read(folder / manifest.probes) if manifest.probes else (), 1):
+        replica.reset()
+        got = [output.cpu() for output in replica.run(probe.method, probe.inputs)]
+        found = probe.compare(got, [port.name for port in manifest.methods[probe.method].signature.outputs], tolerance)
+        status: Status = "passed" if found.agrees else "failed"
+        checks.append(
+            Check(f"{probe.method}: stored probe {number}", str(replica.device), status, found.detail, found.error)
+        )
+    replica.reset()
+    return checks

@@ -100,7 +100,7 @@ class SizeLoops(TorchFunctionMode):
         """Where a list holds one tensor from each round, and all rounds' tensors as rows."""
         nodes = [_torch.node_of(tensor) if _torch.is_fake(tensor) else None for tensor in tensors]
         for (second, third, end), count in reversed(self._finished):
-            for index, (a, b) in enumerate(itertools.pairwise(nodes)):
+            for index, (a, b) in enumerate(itertools.pairwise(nodes[1:])):
                 if a and b and second < a < third < b < end:
                     return index, ROWS(list(tensors[index : index + 3]), count)
         return None

@@ -1,0 +1,130 @@
+"""Finds the operators that a half type would overflow or spoil.
+
+Half arithmetic is simulated: operands and results are rounded, and the operator itself runs in float32, as it
+accumulates on a GPU. That is the same on every machine, and fast on one without half kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from exportkit import _torch
+from exportkit.graph import interpreter
+from exportkit.graph.edit import arguments, aten, is_random
+from exportkit.graph.program import Program
+from exportkit.stages.passes.compute_in_half import is_single
+from exportkit.stages.prepare.snapshot import seeded
+
+# The relative L2 error that each output may have.
+BUDGET = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_HEADROOM = 4  # real inputs may give larger values than the probes did
+_LOCAL_LIMIT = 8  # in epsilons: beyond that, an operator magnifies the rounding of its operands
+_LAYERS = set(
+    """
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm bmm addmm baddbmm einsum
+    embedding batch_norm layer_norm group_norm rms_norm softmax log_softmax scaled_dot_product_attention max_pool1d
+    max_pool2d max_pool3d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d mean cat stack pad index gather
+    index_select repeat roll flip masked_fill where gelu silu relu6 hardtanh hardswish hardsigmoid leaky_relu prelu
+    upsample_nearest2d upsample_bilinear2d reshape_as contiguous
+    """.split()
+)
+Run = tuple[Graph, Sequence[torch.Tensor]]
+
+
+@dataclass
+class Choice:
+    half: set[Node]
+    kept: dict[Node, str]  # in float32, and why
+    error: float  # of the outputs, at worst
+
+
+def _can_be_half(node: Node) -> bool:
+    if not isinstance(node.target, _torch.Operator) or is_random(node) or node.target.namespace != "aten":
+        return False
+    family, named = _torch.packet(node.target), arguments(node)
+    known = torch.Tag.pointwise in node.target.tags or node.target.is_view or family.__name__ in _LAYERS
+    results = _torch.tree_leaves(node.meta.get("val"))
+    operands = any(is_single(used.meta.get("val")) for used in node.all_input_nodes)
+    return known and operands and named.get("dtype") is None and all(map(is_single, results))
+
+
+def _candidates(program: Program) -> set[Node]:
+    """What follows from sizes and weights alone stays exact: positions outgrow a half type at lengths no probe has."""
+    reached: set[Node] = set()
+    for node in program.nodes():
+        if node.op == "placeholder" or (node.target is not aten.sym_size.int and reached & set(node.all_input_nodes)):
+            reached.add(node)
+    return set(filter(_can_be_half, reached))
+
+
+def _relative_error(got: Any, want: Any) -> float:
+    worst = 0.0
+    for g, w in zip(_torch.tree_leaves(got), _torch.tree_leaves(want), strict=True):
+        if isinstance(w, torch.Tensor) and w.is_floating_point() and g.shape == w.shape:
+            finite = w.isfinite()
+            if not torch.equal(g.isfinite(), finite):
+                return math.inf
+            difference, size = ((part.masked_fill(~finite, 0).double().norm()).item() for part in (g - w, w))
+            worst = max(worst, difference / size if size else 0.0)
+    return worst
+
+
+def _largest(node: Node, args: Any, result: Any) -> float:
+    values = [leaf for leaf in _torch.tree_leaves((args, result)) if is_single(leaf) and leaf.numel()]
+    largest = [value.nan_to_num(0, 0, 0).abs().max().item() for value in values]
+    if node.target is aten.scaled_dot_product_attention.default and args[0].numel() and args[1].numel():
+        scale = arguments(node)["scale"] or args[0].shape[-1] ** -0.5  # ONNX holds the scores in the half type too
+        largest.append(args[0].norm(dim=-1).max().item() * args[1].norm(dim=-1).max().item() * scale)
+    return max(largest, default=0.0)
+
+
+class _Simulation:
+    def __init__(self, program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> None:
+        self.program, self.dtype, self.runs = program, dtype, runs
+
+    def _rounded(self, values: Any) -> Any:
+        return _torch.tree_map(lambda v: v.to(self.dtype).float() if is_single(v) else v, values)
+
+    def in_half(self, node: Node, args: Any, kwargs: Any) -> Any:
+        return self._rounded(node.target(*self._rounded(args), **self._rounded(kwargs)))
+
+    def outputs(self, call: Any) -> list[Any]:
+        with seeded():
+            return [interpreter.run(graph, self.program.weights, inputs, call=call) for graph, inputs in self.runs]
+
+    def with_half(self, half: Collection[Node]) -> list[Any]:
+        return self.outputs(lambda node, a, k: self.in_half(node, a, k) if node in half else node.target(*a, **k))
+
+
+def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
+    """A node that no run reaches stays in float32."""
+    simulation, candidates, info = _Simulation(program, dtype, runs), _candidates(program), torch.finfo(dtype)
+    errors: dict[Node, float] = {}
+    kept: dict[Node, str] = {}
+
+    def measure(node: Node, args: Any, kwargs: Any) -> Any:
+        exact = node.target(*args, **kwargs)
+        if node in candidates and node not in kept:
+            if (largest := _largest(node, (*args, *kwargs.values()), exact)) > info.max / _HEADROOM:
+                kept[node] = f"values reach {largest:.1e}"
+            else:
+                errors[node] = max(
+                    errors.get(node, 0.0), _relative_error(simulation.in_half(node, args, kwargs), exact)
+                )
+                if errors[node] > _LOCAL_LIMIT * info.eps:
+                    kept[node] = f"error {errors[node]:.1e}"
+        return exact
+
+    exact = simulation.outputs(measure)
+    ranked, step = sorted(errors.keys() - kept.keys(), key=lambda node: (-errors[node], node.name)), 1
+    # Small errors can add up, or be magnified later. The worst offenders go first, twice as many each time.
+    while (error := _relative_error(simulation.with_half(set(ranked)), exact)) > BUDGET[dtype] and ranked:
+        kept |= {node: f"error {errors[node]:.1e}, and the outputs were off by {error:.1e}" for node in ranked[:step]}
+        ranked, step = ranked[step:], step * 2
+    return Choice(set(ranked), kept, error)

@@ -1,0 +1,111 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import exportkit
+from exportkit import cli, specs
+from support import Net, assert_same
+
+MODEL = """
+import torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+def build(width=3):
+    return torch.nn.DataParallel(Net(6, width))
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my net.py").write_text(MODEL)
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["exportkit", *arguments])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        printed = "".join(capsys.readouterr())
+        assert exit.value.code == status, printed
+        return printed
+
+    return run
+
+
+def test_export_inspect_verify(run, tmp_path):
+    trained, x = torch.nn.Linear(6, 4), torch.randn(5, 9, 6)
+    torch.save({"weight": torch.nn.DataParallel(trained).state_dict()}, "w.pth")
+    model = ["my net.py:build", "--init", "width=4", "--weights", "w.pth"]
+    inputs = ["-i", "float32[2, steps=3, 6]", "-i", "mask=bool[6]"]
+    printed = run("export", *model, *inputs, "-o", "out/m.pt", "--report", "r.html", "--log", "debug.log")
+    assert (
+        "torchscript: passed" in printed and "x: float32[batch, steps, 6]" in printed and len(printed.splitlines()) < 14
+    )
+    assert_same(exportkit.load("out/m.pt")(x, torch.ones(6, dtype=torch.bool)), trained(x))
+    assert "Error by layer" in (tmp_path / "r.html").read_text() and "capturing" in (tmp_path / "debug.log").read_text()
+    assert "DataParallel at the root" in run("inspect", "out/m.pt")
+    assert json.loads(run("inspect", "out/m.pt", "--json"))["backend"] == "torchscript"
+    assert "passed" in run("verify", "out/m.pt") and "passed" in run("verify", "out/m.pt", "--model", *model)
+    (tmp_path / "out/m.pt").write_bytes(b"cut")
+    assert "truncated" in run("verify", "out/m.pt", status=1) and "CHANGED" in run("inspect", "out/m.pt")
+
+
+def test_library_models_and_tensor_files(run):
+    np.save("x.npy", np.ones((2, 3, 32, 32), "float32"))
+    assert "passed" in run(
+        "export",
+        "torchvision:squeezenet1_1",
+        "--init",
+        "pretrained=false",
+        "-i",
+        "x.npy",
+        "--option",
+        "external_data=true",
+    )
+    assert "unchecked" in run("export", "timm:test_resnet", "--init", "pretrained=false", "--no-verify")
+
+
+def test_unpin_and_doctor(run):
+    torch.jit.trace(Net(lambda s, x: s.a(x) + torch.ones(6)), torch.ones(2, 6)).save("old.pt")
+    assert "passed" in run("unpin", "old.pt", "new.pt", "-i", "float32[2,6]")
+    assert all(f"{name} " in run("doctor") for name in ("onnx", "aoti", "tensorrt", "torchscript", "pt2"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["export", "nothing"], "does not name a model"),
+        (["export", "gone.py:build"], "does not exist"),
+        (["export", "my net.py:biuld"], "did you mean 'build'"),
+        (["export", "timm:resnet5O"], "did you mean 'resnet50'"),
+        (["export", "my net.py:build"], "needs an example"),
+        (["export", "my net.py:build", "-i", "flaot32[2,6]"], "did you mean 'float32'"),
+        (["export", "my net.py:build", "-i", "float32[2,5]"], "my net.py:6"),
+        (["export", "my net.py:build", "-i", "float32[99999,99999]"], "elements"),
+        (["export", "my net.py:build", "--init", "depth=1"], "unexpected keyword"),
+        (["export", "my net.py:build", "--option", "externl_data=true"], "did you mean 'external_data'"),
+        (["export", "my net.py:build", "-i", "float32[2,6]", "-o", "."], "is a folder"),
+        (["inspect", "my net.py"], "no manifest"),
+    ],
+)
+def test_errors_are_a_few_lines(run, arguments, message):
+    printed = run(*arguments, status=1)
+    assert message in printed and len(printed.splitlines()) <= 3
+
+
+@settings(max_examples=300, derandomize=True, database=None)
+@given(st.text("float32in[],=:.- 019x\\~\0é", max_size=24))
+def test_input_specs_parse_or_raise_our_error(text):
+    for candidate in (text, f"float32[{text}]", f"{text}.npy"):
+        try:
+            assert all(size >= 0 for size in specs.parse(candidate).shape)
+        except exportkit.InputError as error:
+            assert str(error)
