@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from exportkit.artifact.report import Check, Report
 from exportkit.console import progress
+from exportkit.errors import ExportError
 from exportkit.stages.capture.stage import capture_program
 from exportkit.stages.passes import PASSES, run_pass
 from exportkit.stages.prepare.stage import Prepared
@@ -18,9 +19,10 @@ from exportkit.stages.verify import probes, reference
 class Captured:
     """It shares the model's weights: capture again after changing them."""
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, as_if_untraced: bool = False) -> None:
+        self._as_if_untraced = as_if_untraced
         self.prepared, self.view = prepared, prepared.view
-        self.traced = capture_program(prepared.view, prepared.entries, prepared.free)
+        self.traced = capture_program(prepared.view, prepared.entries, prepared.free, as_if_untraced)
         progress("running passes")
         self.program = self.traced.program.copy()
         self._notes = {step.__name__: run_pass(step, self.program) for step in PASSES}
@@ -55,12 +57,20 @@ class Captured:
     def reference_checks(self) -> list[Check]:
         return reference.check_view(self.prepared, self.plan, self.traced.autocast)
 
+    @functools.cached_property
+    def of_eager_code(self) -> Captured | None:
+        """The same model, captured as if it were not being traced; None if this is that, or it cannot be done."""
+        try:
+            return None if self._as_if_untraced else Captured(self.prepared, as_if_untraced=True)
+        except ExportError:
+            return None
+
     def with_required_dims_only(self, reason: str) -> Captured | None:
         """The same model with only the dims free that were asked for, or None if no others are."""
         free = self.prepared.free
         if all(self.traced.valid[name].names.keys() <= dims.required for name, dims in free.items()):
             return None
         limited = {name: dims.limited_to(dims.required) for name, dims in free.items()}
-        fixed = Captured(dataclasses.replace(self.prepared, free=limited))
+        fixed = Captured(dataclasses.replace(self.prepared, free=limited), self._as_if_untraced)
         fixed.traced.notes.append(f"the default free dims are fixed: {reason}")
         return fixed

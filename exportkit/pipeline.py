@@ -16,7 +16,7 @@ from exportkit.artifact.loaded import Artifact, PathLike, as_path
 from exportkit.artifact.manifest import manifest_path, read_manifest
 from exportkit.backend import Backend, checked_options, find_backend
 from exportkit.captured import Captured
-from exportkit.errors import InputError, NeedsFixedSizes
+from exportkit.errors import InputError, NeedsFixedSizes, VerifyError
 from exportkit.stages import commit
 from exportkit.stages import precision as precisions
 from exportkit.stages.lower import lower
@@ -116,12 +116,12 @@ def export(
         prepared = None if isinstance(model, Captured) else prepare(request, ranks)
         with ranks.together():
             if ranks.leads or file is None:
-                return _build_or_fix_sizes(Captured(prepared) if prepared else model, target)
+                return _build_or_capture_again(Captured(prepared) if prepared else model, target)
         # On a rank whose machine does not see the file, there is nothing to return.
         return Artifact(file, read_manifest(file), chosen) if manifest_path(file).exists() else None  # type: ignore[return-value]
 
 
-def _build_or_fix_sizes(captured: Captured, target: _Target) -> Artifact:
+def _build_or_capture_again(captured: Captured, target: _Target) -> Artifact:
     try:
         return _build(captured, target)
     except NeedsFixedSizes as error:
@@ -129,6 +129,10 @@ def _build_or_fix_sizes(captured: Captured, target: _Target) -> Artifact:
             error.fix = "fix the sizes of its inputs with dynamic_shapes, or use another backend."
             raise
         return _build(fixed, target)
+    except VerifyError as error:
+        if not (error.fault and error.fault.stage == "capture" and captured.of_eager_code):
+            raise
+        return _build(captured.of_eager_code, target)
 
 
 def _build(captured: Captured, target: _Target) -> Artifact:

@@ -25,6 +25,7 @@ from exportkit.graph.program import (
 )
 from exportkit.graph.slices import first_failing
 from exportkit.native import open_with_operators, operator_notes, place_weights, refusing_new_assumptions, torch_runner
+from exportkit.patching import patched
 
 __all__ = [
     "ASSERTIONS",
@@ -60,6 +61,7 @@ __all__ = [
     "operator_notes",
     "outputs_of",
     "owned_weights",
+    "patched",
     "place_weights",
     "progress",
     "refusing_new_assumptions",

@@ -57,7 +57,7 @@ def test_failed_export_keeps_the_earlier_artifact(path):
     exportkit.export(model, x, path=path)
     before = {file: file.read_bytes() for file in path.parent.iterdir()}
     with pytest.raises(exportkit.VerifyError):
-        exportkit.export(Net(lambda s, x: x + torch.compiler.is_exporting()), x, path=path)
+        exportkit.export(Net(lambda s, x: x + (type(x) is torch.Tensor)), x, path=path)
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import exportkit
 from exportkit import plugin
-from exportkit.backend import installed
+from exportkit.backend import find_backend, installed
 from support import SUFFIX, Net, assert_same, contents, python, sequences
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +53,12 @@ def test_conformance(name, tmp_path):
     for shape in [(2, 13, 6), (2, 5, 1)]:
         with pytest.raises(exportkit.ExportError):
             loaded(torch.randn(shape), 2)
+        with pytest.raises(
+            Exception, match=r"valid only for|invalid dimensions|Expected input|profile|Non-zero status|must match"
+        ):
+            find_backend(name).load(artifact.path, loaded.devices[0])(
+                "forward", [torch.randn(shape, device=loaded.devices[0]), torch.zeros(6, device=loaded.devices[0])]
+            )
 
 
 def test_built_in_backends_use_only_the_plugin_api():

@@ -212,3 +212,8 @@ def test_custom_operator_takes_a_supplied_translation():
     artifact, x = exportkit.export(model, *rows(2), backend="torchscript"), torch.randn(5, 6)
     assert_same(artifact(x), model(x))
     assert "the runtime must have exportkit_tests.triple registered" in artifact.report.changed
+
+
+def test_code_for_tracing_that_computes_something_else_is_not_used():
+    artifact, *_ = check(Net(lambda s, x: x * 2 if torch.compiler.is_exporting() else x * 3), rows(2), rows(5))
+    assert any("eager code" in note for note in artifact.report.changed)

@@ -114,7 +114,7 @@ def test_fault_comes_with_a_reproducer_and_the_error_by_layer(tmp_path, capsys):
 
 
 def test_fault_in_capture_is_told_from_one_in_a_pass(tmp_path, monkeypatch):
-    part = Net(lambda s, x: x * (2 if torch.compiler.is_exporting() else 3))
+    part = Net(lambda s, x: x * (3 if type(x) is torch.Tensor else 2))
     model = Net(lambda s, x: s.b(s.part(s.a(x))), part=part)
     with pytest.raises(
         exportkit.VerifyError, match="capture stage, first at aten.mul.Tensor in submodule `part`"

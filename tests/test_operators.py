@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import exportkit
-from support import Net, assert_same, check, rows
+from support import Net, assert_same, check, rows, sequences
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax", "amin"])
@@ -39,7 +39,7 @@ ON_IMAGES = [
     lambda x: F.interpolate(x, (7, 29)),
     lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
     lambda x: F.interpolate(x, (4, 5), mode="bicubic", antialias=True),
-    lambda x: F.pad(x, (2, -1, 1, 1), mode="circular"),
+    lambda x: F.pad(x, (2, 1, 1, 0), mode="circular"),
     lambda x: F.unfold(x, 2, stride=2),
     lambda x: F.group_norm(x, 2) + F.instance_norm(x),
     lambda x: x.unfold(3, 3, 2).roll(1, 2).cummax(2),
@@ -138,3 +138,11 @@ def test_default_dims_give_way_where_onnx_needs_fixed_sizes():
     artifact = exportkit.export(Net(lambda s, x: torch.linalg.inv(x @ x.t())), x)
     assert_same(artifact(x), torch.linalg.inv(x @ x.t()))
     assert any("default free dims are fixed" in note for note in artifact.report.changed)
+
+
+def test_as_strided_reads_the_traced_memory_order():
+    def overlapping(self, x):
+        y = (x + 1).transpose(0, 1)
+        return y.as_strided((y.shape[0] - 1, 2, y.shape[1], 6), (y.stride(0), *y.stride()))
+
+    check(Net(overlapping), sequences((2, 5), (3, 7)), sequences((4, 3), (2, 9)))

@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
-import shutil
+import os
+import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.export import Dim
 
 from exportkit import plugin
 from exportkit.plugin import Program
+from exportkit_aoti.guards import take_input_checks
 
-aten = torch.ops.aten
+_SYSTEM_FOLDER = len("/usr/local")  # shorter paths are nobody's own, and weights could hold them by chance
 
 
-def _as_tensor_checks(module: torch.fx.GraphModule) -> None:
-    """Tracing again would take a check on sizes for granted, and drop it. A check on a tensor survives."""
-    for part in (part for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
-        for node in part.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-            with part.graph.inserting_before(node):
-                number = part.graph.call_function(torch.sym_ite, (node.args[0], 1, 0))
-                flag = part.graph.call_function(
-                    aten.scalar_tensor.default, (number,), {"dtype": torch.int64, "device": "cpu"}
-                )
-            node.target, node.args = aten._assert_async.msg, (flag, node.args[1])
-        part.recompile()
+@contextmanager
+def _checking_inputs(source: str) -> Iterator[None]:
+    """Puts our checks in the place of AOTInductor's own, which are off unless an environment variable is set."""
+    original, written = CppWrapperCpu.generate_input_output_runtime_checks, []
+
+    def generate(wrapper: Any) -> None:
+        original(wrapper)
+        write = getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)
+        write(source + "#define __check_inputs_outputs(inputs, outputs) exportkit_check_inputs(inputs)\n")
+        written.append(True)
+
+    with plugin.patched(CppWrapperCpu, "generate_input_output_runtime_checks", generate):
+        yield
+    if not written:
+        raise plugin.LowerError(f"torch {torch.__version__} compiled the package without its checks on inputs.")
 
 
 def compile_package(program: Program, path: Path, device: torch.device) -> None:
     method = program.methods["forward"]
     ports, sizes = method.signature.inputs, method.examples[0]
+    checks = take_input_checks(method)
     module = program.exported_program().module().to(device)
-    _as_tensor_checks(module)
     examples = tuple(
         torch.zeros([sizes.get(dim, dim) for dim in port.shape or ()], dtype=getattr(torch, port.dtype), device=device)  # type: ignore[arg-type, misc]
         for port in ports
@@ -47,17 +57,21 @@ def compile_package(program: Program, path: Path, device: torch.device) -> None:
         exported = torch.export.export(module, examples, dynamic_shapes=free, strict=False)
         for node in (n for part in exported.graph_module.modules() for n in part.graph.nodes):
             node.meta.pop("stack_trace", None)
-        with plugin.refusing_new_assumptions(exported, method):
+        with plugin.refusing_new_assumptions(exported, method), _checking_inputs(checks):
             package = torch._inductor.aoti_compile_and_package(exported, package_path=str(Path(folder, "model.pt2")))
-        _copy_without_sources(Path(package), path)
+        _copy_without_paths(Path(package), path)
 
 
-def _copy_without_sources(package: Path, path: Path) -> None:
-    """The generated C++ is not needed to run, and names folders of this machine."""
+def _copy_without_paths(package: Path, path: Path) -> None:
+    """The generated C++ and its flags are not needed to run. They and the binary's messages name local folders."""
+    folders = {sys.prefix, sys.base_prefix, str(Path(torch.__file__).parent), cache_dir(), str(package.parent)}
     with zipfile.ZipFile(package) as old, zipfile.ZipFile(path, "w") as new:
-        for name in (name for name in old.namelist() if not name.endswith(".cpp")):
-            with old.open(name) as source, new.open(name, "w", force_zip64=True) as destination:
-                shutil.copyfileobj(source, destination)
+        for name in (name for name in old.namelist() if not name.endswith((".cpp", "_flags.json"))):
+            data = old.read(name)
+            for folder in sorted(map(os.fsencode, folders), key=len, reverse=True):
+                if len(folder) > _SYSTEM_FOLDER:
+                    data = data.replace(folder, b"_" * len(folder))  # of equal length, so that no offset moves
+            new.writestr(name, data)
 
 
 def load_package(path: Path, device: torch.device) -> Any:

@@ -204,6 +204,55 @@ def unpin(source: Path, destination: Path, inputs: Inputs = None) -> None:
 
 
 @app.command()
+def batch(
+    jobs: Annotated[str, typer.Argument(help="A TOML job file, or one model as for `export`.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The output folder.")],
+    checkpoints: Annotated[
+        str | None, typer.Option("--weights", "-w", help="For one model: a quoted glob, or a folder of checkpoints.")
+    ] = None,
+    inputs: Inputs = None,
+    init: Init = None,
+    backends: Annotated[list[str] | None, typer.Option("--backend", "-b", help="For one model. Default: onnx.")] = None,
+    precision: Annotated[str | None, typer.Option(help="For one model.")] = None,
+    workers: Annotated[int | None, typer.Option(help="Default: one for each core, as far as memory allows.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds after which a job fails.")] = None,
+    ray: Annotated[str | None, typer.Option(help="Run on the Ray cluster at this address.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be done.")] = False,
+) -> None:
+    """Export many models to many backends. A rerun does only what is left or has changed."""
+    from rich.console import Console
+    from rich.table import Table
+
+    from exportkit.batch import Job, convert
+    from exportkit.batch.results import tally
+
+    if is_file := Path(jobs).is_file() or ":" not in jobs or jobs.lower().endswith(".toml"):
+        if checkpoints or inputs or init or backends or precision:
+            raise InputError("With a job file, the models' settings belong in the file.")
+    one = Job(
+        jobs,
+        init=assignments(init),
+        weights=checkpoints,
+        inputs=inputs or [],
+        backends=backends or ["onnx"],
+        precision=precision,
+    )
+    results = convert(jobs if is_file else [one], out, worker_count=workers, timeout=timeout, ray=ray, dry_run=dry_run)
+    table = Table("Model", "Backend", "Status", "Checks", "Seconds", box=None)
+    for result in results:
+        table.add_row(
+            result.name, result.backend, result.status, result.checks, f"{result.seconds:.1f}" if result.seconds else ""
+        )
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    for result in results:
+        if result.error:
+            print(f"\n{result.name}, {result.backend} (see {out / str(result.log)}):\n{result.error}")
+    print(f"\n{tally(results)}" + ("" if dry_run else f"; see {out / 'index.html'}"))
+    if any(result.error for result in results):
+        raise typer.Exit(1)
+
+
+@app.command()
 def doctor() -> None:
     """List what is usable on this machine, and how to get the rest."""
     from importlib.util import find_spec

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from exportkit import _torch
 from exportkit.graph import interpreter
-from exportkit.graph.edit import arguments, aten, is_random
+from exportkit.graph.edit import ancestors, arguments, aten, is_random
 from exportkit.graph.program import Program
 from exportkit.stages.passes.compute_in_half import is_single
 from exportkit.stages.prepare.snapshot import seeded
@@ -122,9 +122,21 @@ def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
         return exact
 
     exact = simulation.outputs(measure)
-    ranked, step = sorted(errors.keys() - kept.keys(), key=lambda node: (-errors[node], node.name)), 1
-    # Small errors can add up, or be magnified later. The worst offenders go first, twice as many each time.
-    while (error := _relative_error(simulation.with_half(set(ranked)), exact)) > BUDGET[dtype] and ranked:
-        kept |= {node: f"error {errors[node]:.1e}, and the outputs were off by {error:.1e}" for node in ranked[:step]}
-        ranked, step = ranked[step:], step * 2
-    return Choice(set(ranked), kept, error)
+    for node in [node for node, reason in kept.items() if reason.startswith("error")]:
+        # It magnifies the rounding of its operands, so they must not be rounded on the way to it either.
+        sources = ancestors(node.all_input_nodes, lambda other: getattr(other.target, "is_view", False))
+        kept |= {source: "feeds such an operator" for source in sources & errors.keys() - kept.keys()}
+    half, step = [node for node in program.nodes() if node in errors and node not in kept], 1
+
+    def error_of(nodes: list[Node]) -> float:
+        return _relative_error(simulation.with_half(set(nodes)), exact)
+
+    # Small errors can add up, or be magnified later. Bisection finds the worst stretch, twice as long each time.
+    while (error := error_of(half)) > BUDGET[dtype] and half:
+        worst, alone = half, error
+        while len(worst) > step:
+            sides = worst[: len(worst) // 2], worst[len(worst) // 2 :]
+            alone, worst = max(((error_of(side), side) for side in sides), key=lambda pair: pair[0])
+        kept |= dict.fromkeys(worst, f"error {alone:.1e} in the outputs")
+        half, step = [node for node in half if node not in kept], step * 2
+    return Choice(set(half), kept, error)

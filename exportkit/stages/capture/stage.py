@@ -28,11 +28,11 @@ class Capture:
     remembers: bool  # whether a call leaves anything behind on the model
 
 
-def capture_program(view: View, entries: Sequence[Entry], free: dict[str, FreeDims]) -> Capture:
+def capture_program(view: View, entries: Sequence[Entry], free: dict[str, FreeDims], as_if_untraced: bool) -> Capture:
     weights, coverages = Weights(view), []
     for entry in entries:
         progress(f"capturing {entry.name}")
-        coverages.append(Coverage(Tracer(view, entry, weights), free[entry.name]).explore())
+        coverages.append(Coverage(Tracer(view, entry, weights, as_if_untraced), free[entry.name]).explore())
         state.refuse_hidden_state(coverages[-1])
     traces = [trace for coverage in coverages for region in coverage.regions for trace in region.tree.leaves()]
     carried = {name: weights.tensors[name].detach().clone() for name in state.carried_state(traces, weights.tensors)}

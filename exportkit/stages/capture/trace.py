@@ -101,9 +101,9 @@ def _run(tracer: Tracer, answers: Sequence[bool], trace: Trace, notes: dict[str,
 
 
 class Tracer:
-    def __init__(self, view: View, entry: Entry, weights: Weights) -> None:
+    def __init__(self, view: View, entry: Entry, weights: Weights, as_if_untraced: bool) -> None:
         self.view, self.entry, self.weights = view, entry, weights
-        self.repairs = Repairs(view)
+        self.repairs = Repairs(view, as_if_untraced)
         self.unpacker = Unpacker(weights.name, lambda path: view.name(path))
 
     def trace(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:

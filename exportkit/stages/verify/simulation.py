@@ -6,11 +6,14 @@ import atexit
 import json
 import os
 import re
+import select
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +35,7 @@ class Unavailable(Exception):
 def warm_up() -> subprocess.Popen[str]:
     """Start the child, which imports torch while the export goes on."""
     with _lock:
-        if (child := _children.get(os.getpid())) is None or child.poll() is not None:
+        if (child := _children.get(os.getpid())) is None or not _is_alive(child):
             command = [sys.executable, "-P", "-m", "exportkit.stages.verify.simulated_device"]
             environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
             child = subprocess.Popen(
@@ -47,11 +50,23 @@ def warm_up() -> subprocess.Popen[str]:
         return child
 
 
+def _is_alive(child: subprocess.Popen[str]) -> bool:
+    """Not by `poll`, which an adopted child does not answer. A pipe that is readable between requests has ended."""
+    return child.poll() is None if os.name == "nt" else not select.select([child.stdout], [], [], 0)[0]
+
+
+def adopt(parent: int) -> None:
+    """After a fork: use the parent's child, while the parent waits."""
+    if parent in _children:
+        _children[os.getpid()] = _children[parent]
+
+
 @atexit.register
-def _stop() -> None:
+def stop() -> None:
     if child := _children.pop(os.getpid(), None):
-        child.kill()
-        child.communicate()
+        with suppress(OSError):
+            os.kill(child.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            child.communicate()
 
 
 def run(
@@ -67,7 +82,7 @@ def run(
             print(json.dumps(request), file=child.stdin, flush=True)
             failure = json.loads(child.stdout.readline())  # type: ignore[union-attr]
         except BaseException as error:
-            _stop()  # its next reply would answer this request
+            stop()  # its next reply would answer this request
             if isinstance(error, (OSError, ValueError)):
                 raise Unavailable("the simulator's process ended") from error
             raise

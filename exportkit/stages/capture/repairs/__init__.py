@@ -13,6 +13,7 @@ from exportkit.stages.capture.repairs import (
     recurrent,
     torchvision_functions,
     transformers_functions,
+    untraced,
 )
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
@@ -21,7 +22,8 @@ from exportkit.stages.prepare.view import View
 
 
 class Repairs:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, as_if_untraced: bool) -> None:
+        self._as_if_untraced = as_if_untraced
         self._namespaces = view.namespaces
         self._numbers = SymbolicNumbers(view.namespaces)
         self._numpy = False
@@ -29,7 +31,9 @@ class Repairs:
 
     @property
     def notes(self) -> list[str]:
-        return ["numpy calls were captured as torch operators"] * self._numpy
+        return ["numpy calls were captured as torch operators"] * self._numpy + [
+            "the model's eager code was captured, since its code for tracing computes something else"
+        ] * self._as_if_untraced
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -40,6 +44,7 @@ class Repairs:
             *torchvision_functions.substitutes(),
             *transformers_functions.substitutes(),
         ]
+        swaps += untraced.substitutes() if self._as_if_untraced else []
         with ExitStack() as stack:
             if self._numpy:
                 swaps += numpy_calls.substitutes()
