@@ -76,12 +76,12 @@ def refusing_new_assumptions(exported: torch.export.ExportedProgram, method: Met
                 named = method.resize(method.examples[0], name, size)
                 sizes = (
                     {
-                        (i, d): named.get(dim, dim)
+                        (i, d): named.get(str(dim), dim)
                         for i, port in enumerate(ports)
                         for d, dim in enumerate(port.shape or ())
                     }
                     if named
                     else {}
-                )  # type: ignore[arg-type]
+                )
                 if sizes and not conditions.holds(guard, sizes):  # type: ignore[arg-type]
                     raise NeedsFixedSizes(f"The compiler assumes something that does not hold at {name}={size}.")

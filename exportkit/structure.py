@@ -203,7 +203,7 @@ def builder(spec: Spec) -> Callable[[Iterator[torch.Tensor], Sequence[torch.Tens
 
 
 def with_formulas(spec: Spec, formulas: Iterator[conditions.Expr | None]) -> Spec:
-    """A number that follows from the inputs' sizes needs no output of the file. `formulas` has an item for each leaf."""
+    """A number that follows from the inputs' sizes needs no output of the file. `formulas` has one per leaf."""
     if spec.kind in ("tensor", "number"):
         return spec if (formula := next(formulas)) is None else Spec("size", json.dumps(formula))
     return dataclasses.replace(spec, children=tuple(with_formulas(child, formulas) for child in spec.children))

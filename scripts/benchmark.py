@@ -108,9 +108,8 @@ def show(title, heads, rows):
     print(f"\n{title}\n\n| Model | {' | '.join(heads)} | Ratio |\n{'|---' * (len(heads) + 2)}|")
     for name, row in rows.items():
         print(f"| {name} | {' | '.join(f'{value:.3g}' for value in row)} | {row[1] / row[0]:.2f} |")
-    print(
-        f"| geometric mean |{' |' * len(heads)} {statistics.geometric_mean(row[1] / row[0] for row in rows.values()):.2f} |"
-    )
+    mean = statistics.geometric_mean(row[1] / row[0] for row in rows.values())
+    print(f"| geometric mean |{' |' * len(heads)} {mean:.2f} |")
 
 
 def main():

@@ -77,9 +77,8 @@ def many_small_jobs(folder, count=200):
     print("\n| Jobs | Median seconds a job | The parent's memory (MB) |\n|---|---|---|")
     for quarter in range(4):
         part = sorted(seconds[quarter * count // 4 :][: count // 4])
-        print(
-            f"| {quarter * count // 4 + 1} to {(quarter + 1) * count // 4} | {part[len(part) // 2]:.2f} | {memory.get(quarter) or 0:.0f} |"
-        )
+        first, last = quarter * count // 4 + 1, (quarter + 1) * count // 4
+        print(f"| {first} to {last} | {part[len(part) // 2]:.2f} | {memory.get(quarter) or 0:.0f} |")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class Cuda:
 
     def __init__(self):
         self.current, self.caller, self.replays = None, Stream(), 0
+        self.entered, self.breaks_captures = None, False
 
     @contextlib.contextmanager
     def device(self, device):
@@ -57,6 +58,7 @@ class Cuda:
 
     def stream(self, stream):
         assert stream.has_waited, "the inputs may not be ready"
+        self.entered = stream
         return contextlib.nullcontext()
 
     def CUDAGraph(self):
@@ -65,15 +67,17 @@ class Cuda:
             for work in graph.work:
                 work()
 
-        graph = types.SimpleNamespace(work=[], replay=replay)
-        return graph
+        def capture_begin(capture_error_mode):
+            assert not self.entered.queue, "capture began with work in flight"
+            self.entered.recording = graph.work
 
-    @contextlib.contextmanager
-    def graph(self, graph, stream, capture_error_mode):
-        assert not stream.queue, "capture began with work in flight"
-        stream.recording = graph.work
-        yield
-        stream.recording = None
+        def capture_end():
+            self.entered.recording = None
+            if self.breaks_captures:
+                raise RuntimeError("operation failed due to a previous error during capture")
+
+        graph = types.SimpleNamespace(work=[], replay=replay, capture_begin=capture_begin, capture_end=capture_end)
+        return graph
 
 
 class Context:

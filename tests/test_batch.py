@@ -95,7 +95,7 @@ def test_each_fault_fails_its_own_job_alone(folder, tmp_path):
     (folder / "full").touch()
     jobs = [job(folder, name) for name in ("segfault", "killed", "full_disk")] + [job(folder, "hang", timeout=1)]
     jobs += [
-        job(folder, "linear", name="bad <b>", weights="bad.pth"),
+        job(folder, "linear", name="bad & b", weights="bad.pth"),
         job(folder, "linear", backends=["onnx", "pt2", "torchscript"]),
     ]
     results = convert(jobs, out := tmp_path / "out", worker_count=1)
@@ -104,7 +104,7 @@ def test_each_fault_fails_its_own_job_alone(folder, tmp_path):
         "segfault": "SIGSEGV",
         "killed": "memory",
         "hang": "timeout",
-        "bad <b>": "damaged",
+        "bad & b": "damaged",
         "full_disk": "Cannot write",
     }.items():
         assert cause in errors[name] and not list((out / name).rglob("model.*"))
@@ -114,7 +114,7 @@ def test_each_fault_fails_its_own_job_alone(folder, tmp_path):
     assert "(simulated): 1 checks" in (out / "linear/log.txt").read_text()
     assert not json.loads((out / "summary.json").read_text())["ok"]
     assert len(ElementTree.parse(out / "junit.xml").findall(".//failure")) == 5
-    assert "bad &lt;b&gt;" in (out / "index.html").read_text() and (out / "linear/onnx/report.html").exists()
+    assert "bad &amp; b" in (out / "index.html").read_text() and (out / "linear/onnx/report.html").exists()
     (folder / "full").unlink()
     assert [result.status for result in convert([jobs[2], jobs[-1]], out)] == ["exported", *["up to date"] * 3]
 
@@ -278,7 +278,8 @@ def test_ray_retries_a_lost_worker(folder, tmp_path):
     code = """
 import sys, ray
 from exportkit.batch import convert
-ray.init(num_cpus=1, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=80 << 20, log_to_driver=False)
+ray.init(num_cpus=1, include_dashboard=False, _node_ip_address="127.0.0.1",
+         object_store_memory=80 << 20, log_to_driver=False)
 print([result.status for result in convert(sys.argv[1], sys.argv[2], ray=ray.get_runtime_context().gcs_address)])
 """
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -151,6 +151,27 @@ def test_runner_records_repeated_shapes_and_never_overwrites_a_result(name):
     assert cuda.replays == (8 if name == STRAIGHT else 0)
 
 
+def test_recording_made_in_inference_mode_replays_outside_it():
+    (run, cuda), x = runner(), torch.randn(2, 6)
+    with torch.inference_mode():
+        for _ in range(3):
+            run("forward", [x])
+    assert torch.equal(run("forward", [x + 1])[0], (x + 1) * 2) and cuda.replays == 2
+
+
+def test_failed_recording_costs_no_call():
+    (run, cuda), inputs = runner(), list(torch.randn(5, 2, 6))
+    cuda.breaks_captures = True
+    assert_same([run("forward", [x])[0] for x in inputs], [x * 2 for x in inputs])
+    assert not cuda.replays
+
+
+def test_input_whose_value_sets_a_size_is_refused_by_name():
+    model = Net(lambda s, x, count: x.sum() + torch.ones(count.item()))
+    with pytest.raises(exportkit.LowerError, match="set a size"):
+        exportkit.export(model, (torch.randn(2, 6), torch.tensor(3)), backend="tensorrt")
+
+
 def test_runner_with_data_dependent_outputs():
     run, cuda = runner(selects=True)
     inputs = [torch.randn(2, 6), -torch.ones(2, 6), torch.ones(2, 6), torch.randn(2, 6)]
@@ -184,11 +205,9 @@ ONLY_IN_RTX = {"CudaGraphStrategy", "WHOLE_GRAPH_CAPTURE", "cuda_graph_strategy"
 def names_used():
     for file in Path(exportkit_tensorrt.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Attribute) and (
-                found := re.fullmatch(r"(?:self\._)?(\w+)\.([\w.]+)", ast.unparse(node))
-            ):
-                if found[1] in ("trt", *HOLDERS) and "__" not in found[2]:
-                    yield [*filter(None, [HOLDERS.get(found[1])]), *found[2].split(".")]
+            found = isinstance(node, ast.Attribute) and re.fullmatch(r"(?:self\._)?(\w+)\.([\w.]+)", ast.unparse(node))
+            if found and found[1] in ("trt", *HOLDERS) and "__" not in found[2]:
+                yield [*filter(None, [HOLDERS.get(found[1])]), *found[2].split(".")]
 
 
 def test_every_name_exists_in_both_packages():

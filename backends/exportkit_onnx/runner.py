@@ -64,6 +64,8 @@ class OnnxRunner:
         from exportkit_onnx.dtypes import FROM_ONNX, TO_ONNX
 
         kind, index = self._device.type, self._device.index or 0
+        if kind == "cuda":  # onnxruntime reads on a stream of its own, and some inputs as soon as they are bound
+            torch.cuda.current_stream(self._device).synchronize()
         binding = self._session.io_binding()
         spare = torch.empty(1, dtype=torch.float64, device=self._device)  # an empty tensor has no address to bind
         for name, tensor in zip(self._inputs, inputs, strict=True):
@@ -72,8 +74,6 @@ class OnnxRunner:
             )
         for name in self._outputs:
             binding.bind_output(name, kind, index)
-        if kind == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()  # onnxruntime reads on a stream of its own
         self._session.run_with_iobinding(binding, self._options)
         binding.synchronize_outputs()
         results = []

@@ -25,6 +25,7 @@ _NARROW = (torch.uint8, torch.int8, torch.int16)
 _CHECKED = Dialect(without_float64=True, widened=_NARROW)
 _BUILT = Dialect(without_float64=True, widened=_NARROW, native=(torch.bfloat16,), checks_as_outputs=True)
 _NEEDS_THE_HOST = ("If", "Loop", "NonZero", "NonMaxSuppression", "Unique")
+_READS_A_VALUE = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
 class _Rejected(Exception):
@@ -89,7 +90,11 @@ def _build(trt: Any, program: Program, profile: Profile, graph_file: Path, optio
         if check.name.startswith("exportkit: "):
             network.unmark_output(check)
             network.add_assertion(check, check.name)
-    network.name = "exportkit" if operators.intersection(_NEEDS_THE_HOST) else STRAIGHT
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise _Rejected(f"the values in `{tensor.name}` set a size, and an engine needs bounds for those")
+    reads_data = any(node.target in _READS_A_VALUE for node in program.nodes())
+    network.name = "exportkit" if reads_data or operators.intersection(_NEEDS_THE_HOST) else STRAIGHT
     config, monitor = _configured(trt, builder, options), _monitor(trt)
     config.progress_monitor = monitor
     if profile:
@@ -142,7 +147,7 @@ def _runs_on(trt: Any, options: TensorRTOptions) -> str:
 
 def lower(program: Program, path: Path, options: TensorRTOptions) -> Lowered:
     usable = [name for name in packages.installed() if name == "tensorrt_rtx" or torch.cuda.is_available()]
-    name = options.package or next(iter(usable), "tensorrt")
+    name: str = options.package or [*usable, "tensorrt"][0]
     trt = packages.imported(name)
     if name not in usable:
         raise LowerError("tensorrt builds only on a machine with a GPU.", fix=packages.HOW_TO_INSTALL)

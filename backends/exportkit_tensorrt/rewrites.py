@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
     return total.unflatten(2, grid.shape[1:4])  # type: ignore[union-attr]
 
 
-REWRITES = {
+REWRITES: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce: scatter_reduce,
     aten.scatter_add: lambda x, dim, index, source: scatter_reduce(x, dim, index, source, "sum"),
     aten.index_put: index_put,

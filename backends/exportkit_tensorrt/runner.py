@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ _DTYPES = {
 }
 _ALIGNMENT = 256
 _RECORD_AT_CALL, _MAX_RECORDINGS, _MAX_REMEMBERED = 3, 4, 1000
+_ONE_RECORDING_AT_A_TIME = threading.Lock()  # torch allows no more in a process
 
 
 def open_engine(path: Path, device: torch.device) -> Runner:
@@ -45,7 +47,7 @@ def open_engine(path: Path, device: torch.device) -> Runner:
     raise ArtifactError(f"{path.name} does not load on {device}. {' '.join(reasons)}".strip(), fix=fix)
 
 
-def _allocator(trt: Any, device: torch.device) -> Any:
+def _allocator(trt: Any, device: torch.device, wait_for_caller: Callable[[], None]) -> Any:
     class Allocator(trt.IOutputAllocator):
         """For an output whose size follows from the data. Each call gets new memory."""
 
@@ -56,6 +58,7 @@ def _allocator(trt: Any, device: torch.device) -> Any:
 
         def reallocate_output_async(self, tensor_name: str, memory: Any, size: int, alignment: int, stream: Any) -> int:
             spare = torch.empty(size + (step := max(alignment, _ALIGNMENT)), dtype=torch.uint8, device=device)
+            wait_for_caller()  # another thread's queued work may still use the block
             self.memory = spare[-spare.data_ptr() % step :]
             return self.memory.data_ptr()
 
@@ -104,6 +107,8 @@ class EngineRunner:
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
         self._on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
         self._allocators: dict[str, Any] = {}
+        self._last_on_host: dict[str, torch.Tensor] = {}  # infer_shapes writes to the previous call's address
+        weakref.finalize(self, self._stream.synchronize)  # the engine must outlive its work
         self._can_record = engine.name == STRAIGHT and not self._on_host and self._runtime_config is None
         self._calls: dict[Any, int] = {}
         self._recordings: dict[Any, _Recording] = {}
@@ -124,6 +129,10 @@ class EngineRunner:
     def _new_context(self) -> Any:
         settings = [] if self._runtime_config is None else [self._runtime_config]
         return self._checked(self._engine.create_execution_context(*settings), "create a context")
+
+    def _new_allocator(self) -> Any:
+        stream, cuda, device = self._stream, self._cuda, self._device
+        return _allocator(self._trt, device, lambda: stream.wait_stream(cuda.current_stream(device)))
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype, on_host: bool = False) -> torch.Tensor:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu" if on_host else self._device)
@@ -152,11 +161,14 @@ class EngineRunner:
         outputs: list[Any] = []
         for name in self._outputs:
             if name in self._allocators or -1 in (shape := tuple(context.get_tensor_shape(name))):
-                allocator = self._allocators.setdefault(name, _allocator(self._trt, self._device))
-                self._checked(context.set_output_allocator(name, allocator), f"bind {name}")
+                if name not in self._allocators:
+                    self._allocators[name] = self._new_allocator()
+                self._checked(context.set_output_allocator(name, self._allocators[name]), f"bind {name}")
                 outputs.append(None)
             else:
                 outputs.append(self._empty(shape, self._dtypes[name], name in self._on_host))
+                if name in self._on_host:
+                    self._last_on_host[name] = outputs[-1]
                 self._checked(
                     context.set_tensor_address(name, outputs[-1].data_ptr() or self._nowhere.data_ptr()), f"bind {name}"
                 )
@@ -165,14 +177,20 @@ class EngineRunner:
     def _enqueue(self, context: Any) -> None:
         self._checked(context.execute_async_v3(self._stream.cuda_stream), "run the engine")
 
+    @torch.inference_mode(False)  # later calls write to these tensors, in any mode
     def _record(self, inputs: Sequence[torch.Tensor], caller: Any) -> _Recording:
         own, context = [tensor.clone() for tensor in inputs], self._new_context()
         outputs = self._bind(context, own)
         self._stream.wait_stream(caller)
-        self._enqueue(context)  # the first run at new shapes does work that cannot be recorded
-        self._stream.synchronize()
-        with self._cuda.graph(graph := self._cuda.CUDAGraph(), stream=self._stream, capture_error_mode="thread_local"):
-            self._enqueue(context)
+        # Not torch.cuda.graph: it synchronises the device, and leaves its stream current when it fails.
+        with _ONE_RECORDING_AT_A_TIME, self._cuda.stream(self._stream):
+            self._enqueue(context)  # the first run at new shapes does work that cannot be recorded
+            self._stream.synchronize()
+            (graph := self._cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            try:
+                self._enqueue(context)
+            finally:
+                graph.capture_end()
         return _Recording(graph, context, own, outputs)
 
     def _replay(self, recording: _Recording, inputs: Sequence[torch.Tensor], caller: Any) -> list[torch.Tensor]:
@@ -190,7 +208,10 @@ class EngineRunner:
         shapes = tuple(tensor.shape for tensor in inputs)
         wanted = self._can_record and not self._allocators and len(self._recordings) < _MAX_RECORDINGS
         if wanted and shapes not in self._recordings and self._calls.get(shapes, 0) + 1 >= _RECORD_AT_CALL:
-            self._recordings[shapes] = self._record(inputs, caller)
+            try:
+                self._recordings[shapes] = self._record(inputs, caller)
+            except (RuntimeError, ArtifactError):  # such as another thread synchronising the device
+                self._can_record = False
         if shapes in self._recordings:
             return self._replay(self._recordings[shapes], inputs, caller)
         outputs = self._bind(self._context, inputs)

@@ -44,7 +44,6 @@ class Splitter:
         ]
         results = [future.result() for future in running]
         gathered = [torch.cat(parts) for parts in zip(*results, strict=True)]
-        if home.type == "cuda":
-            for part in (part for result in results for part in result):
-                part.record_stream(torch.cuda.current_stream(home))
+        if home.type == "cuda":  # the parts' memory goes back to other streams, or to a runtime that knows none
+            torch.cuda.current_stream(home).synchronize()
         return gathered

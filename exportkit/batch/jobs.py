@@ -98,7 +98,7 @@ def read_jobs(path: str | os.PathLike[str]) -> list[Job]:
     jobs = []
     for number, model in enumerate(models, 1):
         _known_keys(model, _fields(Job), place := f"Model {number} of {file.name}")
-        own_calls = {"inputs": [], "examples": []} if model.keys() & {"inputs", "examples"} else {}
+        own_calls: dict[str, Any] = {"inputs": [], "examples": []} if model.keys() & {"inputs", "examples"} else {}
         try:
             jobs.append(msgspec.convert(defaults | own_calls | model | {"folder": str(file.parent)}, Job))
         except msgspec.ValidationError as error:
@@ -146,7 +146,7 @@ def _validate(job: Job) -> None:
         or job.name.lower() in OWN_FILES
         or len(job.name.encode(errors="replace")) > 200
     ):
-        raise InputError("Its name must be a plain folder name, without slashes or a leading dot.")
+        raise InputError('Its name must be a plain folder name, without a leading dot or any of / \\ < > : " | ? *')
     sources.parse(job.source, Path(job.folder))
     for call in job.calls:
         job.parsed(call)

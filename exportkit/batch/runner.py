@@ -89,7 +89,7 @@ def convert(
     ray: str | None = None,
     dry_run: bool = False,
 ) -> list[Result]:
-    """Export each job to `out/<name>/<backend>/`, skipping what is up to date. A job that fails is a result, not an error.
+    """Export each job to `out/<name>/<backend>/`, skipping what is up to date. A failure is a result, not an error.
 
     Args:
         jobs: A TOML job file, or `Job` objects.

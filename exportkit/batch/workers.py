@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 import os
 import queue
 import shutil
@@ -127,7 +128,7 @@ def on_ray(jobs: Sequence[Job], out: Path, address: str) -> Iterator[Outcome]:
     except ImportError as error:
         raise InputError("Ray is not installed.", fix="pip install ray") from error
     try:
-        connection = ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level="ERROR")
+        connection = ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"Cannot reach Ray at {address}: {brief(error)}") from error
     with connection:

@@ -226,9 +226,9 @@ def batch(
     from exportkit.batch import Job, convert
     from exportkit.batch.results import tally
 
-    if is_file := Path(jobs).is_file() or ":" not in jobs or jobs.lower().endswith(".toml"):
-        if checkpoints or inputs or init or backends or precision:
-            raise InputError("With a job file, the models' settings belong in the file.")
+    is_file = Path(jobs).is_file() or ":" not in jobs or jobs.lower().endswith(".toml")
+    if is_file and (checkpoints or inputs or init or backends or precision):
+        raise InputError("With a job file, the models' settings belong in the file.")
     one = Job(
         jobs,
         init=assignments(init),

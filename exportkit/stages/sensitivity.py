@@ -125,7 +125,7 @@ def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
     for node in [node for node, reason in kept.items() if reason.startswith("error")]:
         # It magnifies the rounding of its operands, so they must not be rounded on the way to it either.
         sources = ancestors(node.all_input_nodes, lambda other: getattr(other.target, "is_view", False))
-        kept |= {source: "feeds such an operator" for source in sources & errors.keys() - kept.keys()}
+        kept |= dict.fromkeys(sources & errors.keys() - kept.keys(), "feeds such an operator")
     half, step = [node for node in program.nodes() if node in errors and node not in kept], 1
 
     def error_of(nodes: list[Node]) -> float:

@@ -52,6 +52,7 @@ def warm_up() -> subprocess.Popen[str]:
 
 def _is_alive(child: subprocess.Popen[str]) -> bool:
     """Not by `poll`, which an adopted child does not answer. A pipe that is readable between requests has ended."""
+    assert child.stdout
     return child.poll() is None if os.name == "nt" else not select.select([child.stdout], [], [], 0)[0]
 
 

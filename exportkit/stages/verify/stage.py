@@ -266,7 +266,7 @@ def _mismatch(captured: Captured, program: Program, lowering: locate.Lowering, c
 
 
 _FIXES = {
-    "capture": "that code acts differently when traced; look for Python randomness, globals or tests of a tensor's type.",
+    "capture": "that code acts differently when traced; look for Python randomness, globals or type tests.",
     "passes": "this is a fault in exportkit; please report it.",
     "lower": "use another backend, or write that line with other operators.",
 }
