@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import exportkit
 from exportkit.batch import Job, convert, workers
+from exportkit.batch.jobs import read_jobs
 from support import assert_same, python
 
 MODELS = """
@@ -287,3 +288,9 @@ print([result.status for result in convert(sys.argv[1], sys.argv[2], ray=ray.get
         code, job_file(folder, "loses_its_ray_worker", "linear", "killed"), tmp_path / "out", env=environment
     )
     assert "['exported', 'exported', 'failed']" in printed and (folder / "lost").exists()
+
+
+def test_invisible_character_in_a_job_file_is_shown(tmp_path):
+    (file := tmp_path / "jobs.toml").write_text('[[model]]\nname =\xa0"a"\n', encoding="utf-8")
+    with pytest.raises(exportkit.InputError, match=r"line 2.*name =\\xa0"):
+        read_jobs(file)

@@ -82,12 +82,14 @@ def read_jobs(path: str | os.PathLike[str]) -> list[Job]:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise InputError(f"{file} is larger than {MAX_BYTES >> 20} MiB, so it is no job file.")
-        content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        content = tomllib.loads(text := file.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text.", fix="save it with the encoding UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
         hint = _BACKSLASHES if re.search("escape|hex value", str(error), re.IGNORECASE) else None
-        raise InputError(f"Cannot read {file}: {error}", fix=hint) from error
+        place = isinstance(error, tomllib.TOMLDecodeError) and re.search(r"at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(place[1]) - 1][:100]) if place else ""  # repr shows what is invisible
+        raise InputError(f"Cannot read {file}: {error}{line}", fix=hint) from error
     _known_keys(content, ["defaults", "model"], file.name)
     defaults, models = content.get("defaults", {}), content.get("model")
     if not (
@@ -147,6 +149,10 @@ def _validate(job: Job) -> None:
         or len(job.name.encode(errors="replace")) > 200
     ):
         raise InputError('Its name must be a plain folder name, without a leading dot or any of / \\ < > : " | ? *')
+    try:
+        os.fsencode(job.name)
+    except UnicodeEncodeError as error:
+        raise InputError("This locale cannot write its name as a folder.", fix="set PYTHONUTF8=1.") from error
     sources.parse(job.source, Path(job.folder))
     for call in job.calls:
         job.parsed(call)
