@@ -53,6 +53,9 @@ class Cuda:
         yield
         self.current = None
 
+    def is_current_stream_capturing(self):
+        return self.caller.recording is not None
+
     def current_stream(self, device):
         return self.caller
 
@@ -93,6 +96,7 @@ class Context:
 
     def set_tensor_address(self, name, address):
         assert address and not self.recorded, "a null address, or a recorded context"
+        assert address not in [a for other, a in self.addresses.items() if other != name], "two tensors at one address"
         self.addresses[name] = address
         return True
 

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -141,8 +142,27 @@ def runner(name=STRAIGHT, data=b"engine", **engine):
     return EngineRunner(double.tensorrt(double.Engine(cuda, name, **engine)), data, torch.device("cpu"), cuda), cuda
 
 
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+
+
+def test_runner_does_not_record_beside_other_threads():
+    (run, cuda), inputs = runner(), list(torch.randn(9, 2, 6))
+    with ThreadPoolExecutor(3) as pool:
+        assert_same(list(pool.map(lambda x: run("forward", [x])[0], inputs)), [x * 2 for x in inputs])
+    assert not cuda.replays
+
+
+def test_runner_refuses_to_join_the_callers_graph():
+    run, cuda = runner()
+    cuda.caller.recording = []
+    with pytest.raises(exportkit.InputError, match="your CUDA graph"):
+        run("forward", [torch.ones(2, 6)])
+
+
 @pytest.mark.parametrize("name", [STRAIGHT, "with branches"])
-def test_runner_records_repeated_shapes_and_never_overwrites_a_result(name):
+def test_runner_records_repeated_shapes_and_never_overwrites_a_result(name, alone):
     run, cuda = runner(name)
     inputs = [torch.randn(6, n).t() for n in [0, *[1, 2, 3, 4, 5] * 4]]
     with ThreadPoolExecutor(3) as pool:
@@ -151,7 +171,7 @@ def test_runner_records_repeated_shapes_and_never_overwrites_a_result(name):
     assert cuda.replays == (8 if name == STRAIGHT else 0)
 
 
-def test_recording_made_in_inference_mode_replays_outside_it():
+def test_recording_made_in_inference_mode_replays_outside_it(alone):
     (run, cuda), x = runner(), torch.randn(2, 6)
     with torch.inference_mode():
         for _ in range(3):
@@ -159,7 +179,7 @@ def test_recording_made_in_inference_mode_replays_outside_it():
     assert torch.equal(run("forward", [x + 1])[0], (x + 1) * 2) and cuda.replays == 2
 
 
-def test_failed_recording_costs_no_call():
+def test_failed_recording_costs_no_call(alone):
     (run, cuda), inputs = runner(), list(torch.randn(5, 2, 6))
     cuda.breaks_captures = True
     assert_same([run("forward", [x])[0] for x in inputs], [x * 2 for x in inputs])
@@ -172,7 +192,7 @@ def test_input_whose_value_sets_a_size_is_refused_by_name():
         exportkit.export(model, (torch.randn(2, 6), torch.tensor(3)), backend="tensorrt")
 
 
-def test_runner_with_data_dependent_outputs():
+def test_runner_with_data_dependent_outputs(alone):
     run, cuda = runner(selects=True)
     inputs = [torch.randn(2, 6), -torch.ones(2, 6), torch.ones(2, 6), torch.randn(2, 6)]
     assert_same([run("forward", [x])[0] for x in inputs], [x[x > 0] for x in inputs])

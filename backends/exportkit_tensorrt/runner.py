@@ -21,7 +21,6 @@ _DTYPES = {
 }
 _ALIGNMENT = 256
 _RECORD_AT_CALL, _MAX_RECORDINGS, _MAX_REMEMBERED = 3, 4, 1000
-_ONE_RECORDING_AT_A_TIME = threading.Lock()  # torch allows no more in a process
 
 
 def open_engine(path: Path, device: torch.device) -> Runner:
@@ -98,10 +97,11 @@ class EngineRunner:
             self._runtime = trt.Runtime(self._logger)
             self._engine = engine = self._checked(self._runtime.deserialize_cuda_engine(data), "read the engine")
             self._stream = cuda.Stream(device)
-            self._runtime_config = self._own_recording()
-            self._context = self._new_context()
-            self._nowhere = self._empty([_ALIGNMENT], torch.uint8)  # an empty tensor has no address, and each needs one
+            self._context = self._new_context(runtime_config := self._own_recording())
+            self._runtime_config = runtime_config  # set after the context, so that it is freed after it
+            spare = self._empty([engine.num_io_tensors, _ALIGNMENT], torch.uint8)
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._nowhere = dict(zip(names, spare, strict=True))  # each empty tensor needs an address of its own
         self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
@@ -126,8 +126,8 @@ class EngineRunner:
         runtime_config.cuda_graph_strategy = self._trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         return runtime_config
 
-    def _new_context(self) -> Any:
-        settings = [] if self._runtime_config is None else [self._runtime_config]
+    def _new_context(self, runtime_config: Any = None) -> Any:
+        settings = [] if runtime_config is None else [runtime_config]
         return self._checked(self._engine.create_execution_context(*settings), "create a context")
 
     def _new_allocator(self) -> Any:
@@ -143,6 +143,10 @@ class EngineRunner:
         tensor = (tensor.cpu() if name in self._on_host else tensor).detach().contiguous()
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
+    def _point(self, context: Any, name: str, tensor: torch.Tensor) -> None:
+        address = tensor.data_ptr() or self._nowhere[name].data_ptr()
+        self._checked(context.set_tensor_address(name, address), f"bind {name}")
+
     def _bind(self, context: Any, inputs: Sequence[torch.Tensor]) -> list[Any]:
         """Set all shapes and addresses. Returns new outputs, with None for those that the data will size."""
         for name, tensor in zip(self._inputs, inputs, strict=True):
@@ -150,9 +154,7 @@ class EngineRunner:
                 raise InputError(
                     f"The engine's profile does not allow {name}{list(tensor.shape)}: {self._logger.take()}"
                 )
-            self._checked(
-                context.set_tensor_address(name, tensor.data_ptr() or self._nowhere.data_ptr()), f"bind {name}"
-            )
+            self._point(context, name, tensor)
         try:
             unspecified = context.infer_shapes()
         except RuntimeError as error:
@@ -169,9 +171,7 @@ class EngineRunner:
                 outputs.append(self._empty(shape, self._dtypes[name], name in self._on_host))
                 if name in self._on_host:
                     self._last_on_host[name] = outputs[-1]
-                self._checked(
-                    context.set_tensor_address(name, outputs[-1].data_ptr() or self._nowhere.data_ptr()), f"bind {name}"
-                )
+                self._point(context, name, outputs[-1])
         return outputs
 
     def _enqueue(self, context: Any) -> None:
@@ -183,11 +183,12 @@ class EngineRunner:
         outputs = self._bind(context, own)
         self._stream.wait_stream(caller)
         # Not torch.cuda.graph: it synchronises the device, and leaves its stream current when it fails.
-        with _ONE_RECORDING_AT_A_TIME, self._cuda.stream(self._stream):
+        with self._cuda.stream(self._stream):
             self._enqueue(context)  # the first run at new shapes does work that cannot be recorded
             self._stream.synchronize()
-            (graph := self._cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            graph = self._cuda.CUDAGraph()
             try:
+                graph.capture_begin(capture_error_mode="thread_local")
                 self._enqueue(context)
             finally:
                 graph.capture_end()
@@ -207,10 +208,12 @@ class EngineRunner:
     def _run(self, inputs: Sequence[torch.Tensor], caller: Any) -> list[torch.Tensor]:
         shapes = tuple(tensor.shape for tensor in inputs)
         wanted = self._can_record and not self._allocators and len(self._recordings) < _MAX_RECORDINGS
-        if wanted and shapes not in self._recordings and self._calls.get(shapes, 0) + 1 >= _RECORD_AT_CALL:
+        is_due = wanted and shapes not in self._recordings and self._calls.get(shapes, 0) + 1 >= _RECORD_AT_CALL
+        # A capture fails other threads' device syncs and random numbers, and swallows their work on a pooled stream.
+        if is_due and threading.active_count() == 1:
             try:
                 self._recordings[shapes] = self._record(inputs, caller)
-            except (RuntimeError, ArtifactError):  # such as another thread synchronising the device
+            except (RuntimeError, ArtifactError):
                 self._can_record = False
         if shapes in self._recordings:
             return self._replay(self._recordings[shapes], inputs, caller)
@@ -230,6 +233,8 @@ class EngineRunner:
         if len(inputs) != len(self._inputs):
             raise InputError(f"The engine takes {len(self._inputs)} tensors, not {len(inputs)}.")
         with self._lock, self._cuda.device(self._device):
+            if self._cuda.is_current_stream_capturing():
+                raise InputError("An engine runs on a stream of its own, so it cannot be part of your CUDA graph.")
             # All memory is allocated on the caller's stream, which waits for ours before it can reuse any.
             caller = self._cuda.current_stream(self._device)
             bound = [self._bindable(name, tensor) for name, tensor in zip(self._inputs, inputs, strict=True)]
