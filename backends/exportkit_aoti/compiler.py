@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch._inductor
+from torch._guards import detect_fake_mode
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.export import Dim
@@ -41,6 +42,22 @@ def _checking_inputs(source: str) -> Iterator[None]:
         raise plugin.LowerError(f"torch {torch.__version__} compiled the package without its checks on inputs.")
 
 
+@contextmanager
+def _any_convolution_kernel() -> Iterator[None]:
+    """torch picks a kernel by batch size, only to learn the result's layout. With oneDNN, all picks agree on that."""
+    select = torch._C._select_conv_backend
+
+    def without_guards(*args: Any, **kwargs: Any) -> Any:
+        mode = detect_fake_mode((args, kwargs))
+        if not (mode and mode.shape_env and torch.backends.mkldnn.is_available()):
+            return select(*args, **kwargs)
+        with mode.shape_env.suppress_guards():
+            return select(*args, **kwargs)
+
+    with plugin.patched(torch._C, "_select_conv_backend", without_guards):
+        yield
+
+
 def compile_package(program: Program, path: Path, device: torch.device) -> None:
     method = program.methods["forward"]
     ports, sizes = method.signature.inputs, method.examples[0]
@@ -57,7 +74,7 @@ def compile_package(program: Program, path: Path, device: torch.device) -> None:
         exported = torch.export.export(module, examples, dynamic_shapes=free, strict=False)
         for node in (n for part in exported.graph_module.modules() for n in part.graph.nodes):
             node.meta.pop("stack_trace", None)
-        with plugin.refusing_new_assumptions(exported, method), _checking_inputs(checks):
+        with plugin.refusing_new_assumptions(exported, method), _checking_inputs(checks), _any_convolution_kernel():
             package = torch._inductor.aoti_compile_and_package(exported, package_path=str(Path(folder, "model.pt2")))
         _copy_without_paths(Path(package), path)
 
