@@ -87,8 +87,8 @@ def read_jobs(path: str | os.PathLike[str]) -> list[Job]:
         raise InputError(f"{file} is not UTF-8 text.", fix="save it with the encoding UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
         hint = _BACKSLASHES if re.search("escape|hex value", str(error), re.IGNORECASE) else None
-        place = isinstance(error, tomllib.TOMLDecodeError) and re.search(r"at line (\d+)", str(error))
-        line = ": " + repr(text.split("\n")[int(place[1]) - 1][:100]) if place else ""  # repr shows what is invisible
+        found = isinstance(error, tomllib.TOMLDecodeError) and re.search(r"at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(found[1]) - 1][:100]) if found else ""  # repr shows what is invisible
         raise InputError(f"Cannot read {file}: {error}{line}", fix=hint) from error
     _known_keys(content, ["defaults", "model"], file.name)
     defaults, models = content.get("defaults", {}), content.get("model")
