@@ -294,3 +294,31 @@ def test_invisible_character_in_a_job_file_is_shown(tmp_path):
     (file := tmp_path / "jobs.toml").write_text('[[model]]\nname =\xa0"a"\n', encoding="utf-8")
     with pytest.raises(exportkit.InputError, match=r"line 2.*name =\\xa0"):
         read_jobs(file)
+
+
+DOWNLOADING = """
+import time
+from pathlib import Path
+import torch
+
+def build(edit):
+    if not (file := Path(f"width-{edit}")).exists():
+        time.sleep(0.05)
+        file.write_text("3")
+    model = torch.nn.Linear(6, int(file.read_text()))
+    if edit:
+        time.sleep(0.05)
+        file.write_text("4")
+    return model
+"""
+
+
+def test_file_that_a_job_fetches_is_no_change_but_an_edit_after_reading_is(tmp_path):
+    (tmp_path / "fetch.py").write_text(DOWNLOADING)
+    source = f"{tmp_path / 'fetch.py'}:build"
+    jobs = [
+        Job(source, name=str(edit), init={"edit": edit}, inputs=["float32[2,6]"], folder=str(tmp_path))
+        for edit in (False, True)
+    ]
+    convert(jobs, tmp_path / "out")
+    assert [result.status for result in convert(jobs, tmp_path / "out", dry_run=True)] == ["up to date", "planned"]

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def _is_installed(path: str) -> bool:
 
 
 @contextmanager
-def _noting_reads(paths: set[str]) -> Iterator[None]:
+def _noting_reads(note: Callable[[str], None]) -> Iterator[None]:
     """A factory may read anything: a config, a vocabulary, its own weights."""
     listening = [True]
 
@@ -43,10 +43,10 @@ def _noting_reads(paths: set[str]) -> Iterator[None]:
             and isinstance(details[0], (str, os.PathLike))
             and not details[2] & (os.O_WRONLY | os.O_RDWR)
         ):
-            paths.add(os.path.abspath(details[0]))
+            note(os.path.abspath(details[0]))
 
     def safe_open(filename: Any, *args: Any, original: Any = safetensors.safe_open, **kwargs: Any) -> Any:
-        paths.add(os.path.abspath(filename))  # it opens files from Rust, where no audit event is raised
+        note(os.path.abspath(filename))  # it opens files from Rust, where no audit event is raised
         return original(filename, *args, **kwargs)
 
     sys.addaudithook(on_event)
@@ -65,7 +65,13 @@ class _Dependencies:
         self.started = time.time_ns()
         self.read = set(stamps.files_under(job.data_files))
         self.classes: set[str] = set()
+        self._when_read: dict[str, int] = {}  # a file that the job downloads is newer than the job, and yet unchanged
         self._states: dict[str, stamps.FileState | None] = {}
+
+    def note_read(self, path: str) -> None:
+        self.read.add(path)
+        if state := stamps.state_of(path, hashed=False):
+            self._when_read.setdefault(path, state.changed)
 
     def states(self) -> dict[str, stamps.FileState]:
         """The user's code and data by content; each library by its top file, and by those that define the model."""
@@ -85,13 +91,14 @@ class _Dependencies:
             state = stamps.state_of(
                 path, hashed=path in own and not path.startswith(os.path.dirname(exportkit.__file__))
             )
-            edited_meanwhile = state is not None and self.started < state.changed <= time.time_ns()
+            known = self._when_read.get(path, self.started)
+            edited_meanwhile = state is not None and known < state.changed <= time.time_ns()
             self._states[path] = stamps.FileState(-1, 0, "") if edited_meanwhile else state
         return {path: state for path, state in self._states.items() if state}
 
 
 def _capture(job: Job, dependencies: _Dependencies) -> exportkit.Captured:
-    with _noting_reads(dependencies.read):
+    with _noting_reads(dependencies.note_read):
         model = sources.build(sources.parse(job.source, Path(job.folder)), job.init, pretrained=job.weights is None)
         if job.weights:
             exportkit.load_weights(model, job.weights, key=job.weights_key, allow_pickle=job.allow_pickle)
