@@ -372,6 +372,11 @@ class Assumptions:
                     )
                     pinned = sorted(expr.free_symbols & self.symbols.keys(), key=str)
                     found += [(("eq", self.symbols[symbol], int(hints[symbol])), line) for symbol in pinned]
+        # torch 2.11 gives a slice a size of its own. Equating an input's size with that bounds it without a guard.
+        asserts = (item.expr for group in self.env.deferred_runtime_asserts.values() for item in group)
+        for symbol in {side for expr in asserts if expr.is_Equality for side in expr.args} & self.symbols.keys():
+            if (upper := self.env.var_to_range[symbol].upper).is_Integer and upper != _infinity():
+                found.append((("le", self.symbols[symbol], int(upper)), None))
         return {conditions.simplified(expr): line for expr, line in found if expr is not True}
 
     def formula(self, value: Any) -> conditions.Expr | None:

@@ -99,10 +99,11 @@ def test_assumption_that_a_second_trace_adds_is_refused():
         assert plugin.inputs_of(again.graph)[-1].meta["val"].shape[0] < 9
 
 
-def test_aoti_keeps_the_batch_free_across_convolution_kernels():
+def test_aoti_keeps_the_batch_free_across_convolution_kernels(capfd):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Flatten(1)).eval()
     artifact = exportkit.export(nn.DataParallel(model), torch.randn(2, 3, 9, 9), backend="aoti")
     inputs = [torch.randn(n, 3, 9, 9) for n in (1, 5, 16, 40)]
     assert_same([artifact(x).cpu() for x in inputs], list(map(model.cpu(), inputs)))
-    with pytest.raises(RuntimeError, match="valid only for"):
+    with pytest.raises(RuntimeError):
         torch._inductor.aoti_load_package(str(artifact.path))(torch.randn(2, 3, 8, 8))
+    assert "valid only for" in capfd.readouterr().err

@@ -83,8 +83,8 @@ def _copy_without_paths(package: Path, path: Path) -> None:
     """The generated C++ and its flags are not needed to run. They and the binary's messages name local folders."""
     folders = {sys.prefix, sys.base_prefix, str(Path(torch.__file__).parent), cache_dir(), str(package.parent)}
     with zipfile.ZipFile(package) as old, zipfile.ZipFile(path, "w") as new:
-        for name in (name for name in old.namelist() if not name.endswith((".cpp", "_flags.json"))):
-            data = old.read(name)
+        for name in (name for name in old.namelist() if not name.endswith("_flags.json")):
+            data = b"" if name.endswith(".cpp") else old.read(name)  # torch 2.11 finds its metadata by this name
             for folder in sorted(map(os.fsencode, folders), key=len, reverse=True):
                 if len(folder) > _SYSTEM_FOLDER:
                     data = data.replace(folder, b"_" * len(folder))  # of equal length, so that no offset moves
