@@ -109,7 +109,7 @@ class EngineRunner:
         self._allocators: dict[str, Any] = {}
         self._last_on_host: dict[str, torch.Tensor] = {}  # infer_shapes writes to the previous call's address
         weakref.finalize(self, self._stream.synchronize)  # the engine must outlive its work
-        self._can_record = engine.name == STRAIGHT and not self._on_host and self._runtime_config is None
+        self._can_record = engine.name == STRAIGHT and not self._on_host and trt.__name__ == "tensorrt"
         self._calls: dict[Any, int] = {}
         self._recordings: dict[Any, _Recording] = {}
 
