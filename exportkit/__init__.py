@@ -18,9 +18,10 @@ from exportkit.errors import (
 if TYPE_CHECKING:
     from exportkit.artifact.loaded import Artifact, load
     from exportkit.artifact.report import Report
+    from exportkit.benchmarking.results import Benchmark
     from exportkit.calls import Call
     from exportkit.checkpoints import load_weights
-    from exportkit.pipeline import Captured, capture, export
+    from exportkit.pipeline import Captured, bench, capture, export
     from exportkit.stages.verify.again import verify
     from exportkit.stages.verify.options import Verify
     from exportkit.unpinning import unpin
@@ -30,10 +31,12 @@ __version__ = "0.1.0"
 # Resolved on first use, so that `import exportkit` does not import torch.
 _HOMES = {
     "Artifact": "artifact.loaded",
+    "Benchmark": "benchmarking.results",
     "Call": "calls",
     "Captured": "pipeline",
     "Report": "artifact.report",
     "Verify": "stages.verify.options",
+    "bench": "pipeline",
     "capture": "pipeline",
     "export": "pipeline",
     "load": "artifact.loaded",
@@ -45,6 +48,7 @@ _HOMES = {
 __all__ = [
     "Artifact",
     "ArtifactError",
+    "Benchmark",
     "Call",
     "CaptureError",
     "Captured",
@@ -57,6 +61,7 @@ __all__ = [
     "Report",
     "Verify",
     "VerifyError",
+    "bench",
     "capture",
     "export",
     "load",

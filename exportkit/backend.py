@@ -34,6 +34,15 @@ class Lowered:
     stand_in: Backend | None = None  # writes the same graph for the CPU, to check where the file itself cannot run
 
 
+@dataclass(frozen=True)
+class Int8Scheme:
+    """How a runtime rounds to int8, so that the search for layers can imitate it."""
+
+    symmetric: bool  # otherwise an activation's range may begin anywhere
+    weight_limit: int  # the largest magnitude of a rounded weight
+    rounds_outputs: bool  # of convolutions, and of the sums between them
+
+
 class Backend(ABC):
     """Register a subclass in the entry-point group `exportkit.backends`."""
 
@@ -42,6 +51,8 @@ class Backend(ABC):
     options_type: ClassVar[type | None] = None  # a dataclass with defaults
     holds_methods: ClassVar[bool] = False  # otherwise each method is lowered alone, under the name "forward"
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
+    int8: ClassVar[Int8Scheme | None] = None  # needed if "int8" is among the precisions
+    device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
     runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
 
     @abstractmethod
@@ -54,6 +65,10 @@ class Backend(ABC):
 
     def missing(self) -> str | None:
         """What to install before the backend can be used here, if anything."""
+        return None
+
+    def options_for(self, device: torch.device) -> Any:
+        """The options with which `bench` gets a file that runs on this device. None means the defaults."""
         return None
 
     def versions(self) -> dict[str, str]:

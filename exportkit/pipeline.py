@@ -1,41 +1,31 @@
-"""`export` and `capture`: prepare, capture, passes, lower, verify, commit."""
+"""`export`, `capture` and `bench`: prepare, capture, passes, lower, verify, commit."""
 
 from __future__ import annotations
 
-import dataclasses
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from exportkit import console
 from exportkit.artifact.loaded import Artifact, PathLike, as_path
 from exportkit.artifact.manifest import manifest_path, read_manifest
-from exportkit.backend import Backend, checked_options, find_backend
+from exportkit.backend import Backend, find_backend
+from exportkit.building import Target, build
 from exportkit.captured import Captured
-from exportkit.errors import InputError, NeedsFixedSizes, VerifyError
-from exportkit.stages import commit
-from exportkit.stages import precision as precisions
-from exportkit.stages.lower import lower
-from exportkit.stages.prepare.stage import Request, prepare
+from exportkit.errors import InputError
+from exportkit.stages.prepare.ranks import Ranks
+from exportkit.stages.prepare.stage import Prepared, Request, prepare
 from exportkit.stages.prepare.view import LOCK
 from exportkit.stages.verify import simulation
 from exportkit.stages.verify.options import Verify, as_options
-from exportkit.stages.verify.stage import Written, cross_check
 
-__all__ = ["Captured", "capture", "export"]
+if TYPE_CHECKING:
+    from exportkit.benchmarking.results import Benchmark
 
-
-@dataclasses.dataclass
-class _Target:
-    backend: Backend
-    path: Path | None
-    options: Any
-    precision: str | None
-    verify: Verify | None
+__all__ = ["Captured", "bench", "capture", "export"]
 
 
 @contextmanager
@@ -43,6 +33,19 @@ def _exclusive() -> Iterator[None]:
     on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with LOCK, console.quiet(), console.showing_progress(), on_host, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _prepare(request: Request, ranks: Ranks) -> Prepared | None:
+    """None if the model is a capture already."""
+    if not isinstance(request.model, Captured):
+        return prepare(request, ranks)
+    if any(value is not None for name, value in vars(request).items() if name != "model"):
+        raise InputError("A capture already holds its examples and shapes; give those to capture().")
+    return None
+
+
+def _unopened(path: Path) -> Artifact:
+    return Artifact(path, manifest := read_manifest(path), find_backend(manifest.backend))
 
 
 def capture(
@@ -58,9 +61,9 @@ def capture(
     request = Request(model, args, kwargs, examples, methods, dynamic_shapes)
     with _exclusive():
         ranks = request.ranks()
-        prepared = prepare(request, ranks)
+        prepared = _prepare(request, ranks)
         with ranks.together():
-            return Captured(prepared)
+            return Captured(prepared) if prepared else model
 
 
 def export(
@@ -83,7 +86,7 @@ def export(
         model: A module with all its wrappers, a bound method of one, an ExportedProgram, or a `capture`.
         args: The positional arguments of one example call: a tuple, or a bare tensor.
         kwargs: That call's keyword arguments.
-        backend: A backend's name. Default: by the suffix of `path`, else "onnx".
+        backend: A backend's name, or "auto" for the fastest that passes. Default: by the suffix of `path`, else "onnx".
         path: The native file. Default: a temporary file until `artifact.save(path)`.
         examples: Several calls in place of `args`: tuples, dicts of keywords, or `Call` objects.
         methods: Example calls by method name, for entry points other than `forward`.
@@ -97,54 +100,58 @@ def export(
         ranks = request.ranks()
         with ranks.together():
             file = None if path is None else as_path(path)
-            chosen = find_backend(backend, file)
-            if fix := chosen.missing():
-                raise InputError(f"The {chosen.name} backend cannot be used on this machine yet.", fix=fix)
-            target = _Target(
-                chosen,
-                file,
-                checked_options(chosen, options),
-                precisions.checked(precision, chosen),
-                as_options(verify),
-            )
-            if isinstance(model, Captured) and any(
-                a is not None for a in (args, kwargs, examples, methods, dynamic_shapes)
-            ):
-                raise InputError("A capture already holds its examples and shapes; give those to capture().")
-            if target.verify and chosen.runs_on_torch and ranks.leads:
-                simulation.warm_up()
-        prepared = None if isinstance(model, Captured) else prepare(request, ranks)
+            finish = _plan(backend, file, precision, as_options(verify), options, ranks.leads)
+        prepared = _prepare(request, ranks)
         with ranks.together():
-            if ranks.leads or file is None:
-                return _build_or_capture_again(Captured(prepared) if prepared else model, target)
+            artifact = finish(Captured(prepared) if prepared else model) if ranks.leads or file is None else None
+        if file is None or ranks.count == 1:
+            return artifact  # type: ignore[return-value]
+        written = Path(ranks.from_leader(artifact and str(artifact.path)))
         # On a rank whose machine does not see the file, there is nothing to return.
-        return Artifact(file, read_manifest(file), chosen) if manifest_path(file).exists() else None  # type: ignore[return-value]
+        return artifact or (_unopened(written) if manifest_path(written).exists() else None)  # type: ignore[return-value]
 
 
-def _build_or_capture_again(captured: Captured, target: _Target) -> Artifact:
-    try:
-        return _build(captured, target)
-    except NeedsFixedSizes as error:
-        if (fixed := captured.with_required_dims_only(error.message)) is None:
-            error.fix = "fix the sizes of its inputs with dynamic_shapes, or use another backend."
-            raise
-        return _build(fixed, target)
-    except VerifyError as error:
-        if not (error.fault and error.fault.stage == "capture" and captured.of_eager_code):
-            raise
-        return _build(captured.of_eager_code, target)
+def _plan(
+    backend: Any, file: Path | None, precision: Any, verify: Verify | None, options: Any, leads: bool
+) -> Callable[[Captured], Artifact]:
+    """Checks the arguments before any long work, and returns what is to be done with the capture."""
+    if backend == "auto":
+        from exportkit.benchmarking.contest import auto_contest, keep_fastest
+
+        contest = auto_contest(file, precision, verify, options)
+        return lambda captured: keep_fastest(contest, captured, file)
+    target = Target.of(find_backend(backend, file), file, options, precision, verify)
+    if verify and target.backend.runs_on_torch and leads:
+        simulation.warm_up()
+    return lambda captured: build(captured, target)
 
 
-def _build(captured: Captured, target: _Target) -> Artifact:
-    backend = target.backend
-    temporary = None if target.path else tempfile.TemporaryDirectory(prefix="exportkit-")
-    path = target.path or Path(temporary.name, "model" + backend.suffix)  # type: ignore[union-attr]
-    report = captured.new_report(backend.name)
-    program = precisions.apply(target.precision, captured, report)
-    with commit.staging(path) as staged:
-        manifest, stand_in = lower(backend, program, staged, target.options, report)
-        manifest.precision = target.precision
-        written = Written(program, backend, target.options, staged, manifest, stand_in)
-        cross_check(captured, written, target.verify, target.precision)
-        commit.commit(staged, manifest, path)
-    return Artifact(path, manifest, backend, keep=temporary)
+def bench(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    examples: Sequence[Any] | None = None,
+    methods: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    backends: Sequence[str | Backend] | None = None,
+    precisions: Sequence[str] | None = None,
+    device: Any = None,
+    options: Sequence[Any] | None = None,
+    verify: bool | Verify = True,
+) -> Benchmark:
+    """Export one capture every way, check each file, and time the first example beside the eager model.
+
+    Args:
+        model: As for `export`, and so are `args`, `kwargs`, `examples`, `methods`, `dynamic_shapes` and `verify`.
+        backends: Default: all that are installed.
+        precisions: Those to try beside the model's own.
+        device: Default: the first GPU, else the CPU.
+        options: Options objects, each for the backend whose type it has.
+    """
+    from exportkit.benchmarking.contest import Contest
+
+    contest = Contest.of(backends, precisions, device, as_options(verify), options)
+    captured = capture(model, args, kwargs, examples=examples, methods=methods, dynamic_shapes=dynamic_shapes)
+    with _exclusive():
+        return contest.run(captured)

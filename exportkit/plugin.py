@@ -1,9 +1,9 @@
 """The public API for backends. The built-in ones use nothing else of exportkit."""
 
-from exportkit._torch import expression, retyped, schema, size_oblivious
+from exportkit._torch import expression, retyped, run_fake, schema, size_oblivious
 from exportkit.artifact.manifest import Port, Signature
 from exportkit.artifact.replica import resolve_device
-from exportkit.backend import Backend, Lowered, Runner
+from exportkit.backend import Backend, Int8Scheme, Lowered, Runner
 from exportkit.console import log, progress
 from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief
 from exportkit.graph.decompose import Decomposition, decompose, library_rules, signature_of
@@ -26,6 +26,7 @@ from exportkit.graph.program import (
 from exportkit.graph.slices import first_failing
 from exportkit.native import open_with_operators, operator_notes, place_weights, refusing_new_assumptions, torch_runner
 from exportkit.patching import patched
+from exportkit.stages.passes.fold_batch_norm import fold_batch_norm
 
 __all__ = [
     "ASSERTIONS",
@@ -33,6 +34,7 @@ __all__ = [
     "Backend",
     "Decomposition",
     "InputError",
+    "Int8Scheme",
     "LowerError",
     "Lowered",
     "Method",
@@ -49,6 +51,7 @@ __all__ = [
     "describe",
     "expression",
     "first_failing",
+    "fold_batch_norm",
     "inputs_of",
     "is_random",
     "library_rules",
@@ -70,6 +73,7 @@ __all__ = [
     "resolve_device",
     "restore_in_place",
     "retyped",
+    "run_fake",
     "schema",
     "signature_of",
     "size_oblivious",

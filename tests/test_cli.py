@@ -73,6 +73,20 @@ def test_library_models_and_tensor_files(run):
     assert "unchecked" in run("export", "timm:test_resnet", "--init", "pretrained=false", "--no-verify")
 
 
+def test_bench_and_auto(run, tmp_path):
+    for number in range(2):
+        torch.save(torch.randn(16, 6), f"{number}.pt")
+    model = ["my net.py:build", "--example", "0.pt", "--example", "1.pt", "--precision", "int8"]
+    printed = run("bench", *model, "-b", "onnx", "--report", "bench.html")
+    assert [line.split()[:2] for line in printed.splitlines()[2:]] == [
+        ["eager", "own"],
+        ["onnx", "own"],
+        ["onnx", "int8"],
+    ]
+    assert "<svg" in (tmp_path / "bench.html").read_text()
+    assert "chosen as the fastest" in run("export", *model, "-b", "auto", "-o", "m.onnx")
+
+
 def test_unpin_and_doctor(run):
     torch.jit.trace(Net(lambda s, x: s.a(x) + torch.ones(6)), torch.ones(2, 6)).save("old.pt")
     assert "passed" in run("unpin", "old.pt", "new.pt", "-i", "float32[2,6]")

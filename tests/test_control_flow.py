@@ -116,6 +116,9 @@ ON_SIZES = [
     lambda s, x: torch.cat([s.a(row)[None] * (index + 1) for index, row in enumerate(x)]),
     lambda s, x: sum(s.a(step) for step in x.unbind(1)),
     lambda s, x: torch.stack([torch.stack([s.a(x[b, t]) for t in range(x.shape[1])]) for b in range(len(x))]),
+    lambda s, x: x.sum() * math.ceil(-x.shape[1] / 3) + math.floor(-x.shape[1] / 2) * 50 + round(x.shape[1] / 2) * 900,
+    lambda s, x: x.sum() * abs(3 - x.shape[1]),
+    lambda s, x: x.reshape(-1, 2, torch.div(x.shape[1] * 6, 2, rounding_mode="trunc")).transpose(1, 2).flatten(1),
     lambda s, x: s.lstm(x),
     lambda s, x: s.gru(x),
     lambda s, x: torch.fft.irfft(torch.fft.rfft(x, dim=1) * 2j, n=x.shape[1], dim=1),
@@ -217,3 +220,21 @@ def test_custom_operator_takes_a_supplied_translation():
 def test_code_for_tracing_that_computes_something_else_is_not_used():
     artifact, *_ = check(Net(lambda s, x: x * 2 if torch.compiler.is_exporting() else x * 3), rows(2), rows(5))
     assert any("eager code" in note for note in artifact.report.changed)
+
+
+def test_size_that_only_one_side_of_a_choice_reads():
+    def forward(self, x):
+        y = self.a(x).flatten()
+        return y * 2 if (y > 0).sum() * 2 > y.numel() else y[: x.shape[1]].repeat(len(x) * 6)
+
+    check(Net(forward), sequences((2, 5), (3, 4)), [(x + shift,) for (x,) in sequences((1, 3)) for shift in (-9, 0, 9)])
+
+
+def test_batches_that_only_a_mask_ties_together_reach_one():
+    def forward(self, x, mask):
+        y = self.a(x) if len(x) > 1 else self.b(x)
+        y[mask] = 0
+        return y
+
+    calls = [(torch.randn(count, 6), torch.rand(count, 6) > 0.5) for count in (2, 1, 5)]
+    check(Net(forward), calls[:1], calls)

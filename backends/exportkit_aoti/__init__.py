@@ -32,6 +32,9 @@ class AotiBackend(Backend):
         compiler = os.environ.get("CXX") or {"nt": "cl"}.get(os.name, "g++")
         return None if shutil.which(compiler) else f"install a C++ compiler ({compiler}), or name one in CXX."
 
+    def options_for(self, device: torch.device) -> AotiOptions:
+        return AotiOptions(str(device))
+
     def lower(self, program: Program, path: Path, options: AotiOptions) -> Lowered:
         from exportkit_aoti.compiler import compile_package
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from exportkit.plugin import Backend, Lowered, Program, Runner
+from exportkit.plugin import Backend, Int8Scheme, Lowered, Program, Runner, fold_batch_norm
 
 if TYPE_CHECKING:
     import torch
@@ -20,11 +20,13 @@ class OnnxOptions:
         external_data: Put the weights in a side file. Default: only if one file would pass protobuf's 2 GB limit.
         decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
         translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
+        fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime.
     """
 
     external_data: bool | None = None
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    fuse: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Dialect:
     without_float64: bool = False  # arithmetic on sizes then uses float32, in plain sight of the cross-check
     widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
     native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
+    fused: bool = False  # may use onnxruntime's own operators
     checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
 
 
@@ -46,11 +49,11 @@ class OnnxFile:
 
 def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dialect) -> OnnxFile:
     """For this backend, and for others that start from ONNX."""
-    from exportkit_onnx.fold_batch_norm import fold_batch_norm
     from exportkit_onnx.model import build_model, graphs_in
+    from exportkit_onnx.skip_unread_rows import skip_unread_rows
     from exportkit_onnx.writer import write_model
 
-    notes = fold_batch_norm(program)
+    notes = fold_batch_norm(program) + skip_unread_rows(program)
     model, weights = build_model(program, options, dialect)
     operators = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
     return OnnxFile(write_model(model, weights, path, options.external_data), notes, operators)
@@ -60,10 +63,12 @@ class OnnxBackend(Backend):
     name = "onnx"
     suffix = ".onnx"
     options_type = OnnxOptions
-    precisions = ("fp32", "fp16")  # onnxruntime has hardly any bf16 kernels
+    precisions = ("fp32", "fp16", "int8")  # onnxruntime has hardly any bf16 kernels
+    # With larger weights, x86 CPUs without VNNI would overflow a 16-bit sum, and disagree with other machines.
+    int8 = Int8Scheme(symmetric=False, weight_limit=64, rounds_outputs=True)
 
     def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
-        written = write_onnx(program, path, options, Dialect())
+        written = write_onnx(program, path, options, Dialect(fused=options.fuse))
         return Lowered(written.side_files, written.notes)
 
     def load(self, path: Path, device: torch.device) -> Runner:

@@ -96,6 +96,7 @@ class Builder:
         self.domains: dict[str, int] = {}
         self.prefix = ""  # for the names of new nodes
         self.result: Any = None  # what the operator being translated returns, as fake tensors
+        self.unexpanded: dict[str, Value] = {}  # for a result of `expand`, its source
         self._small: dict[Any, str] = {}
         self._vectors: dict[str, Value] = {}
         self._numbers = itertools.count()
@@ -179,7 +180,7 @@ class Builder:
             results.append(made if dtype or kind not in bound else made.to(bound[kind]))
         return results[0] if outputs == 1 else results
 
-    def custom(self, domain: str, op_type: str, *inputs: Value, version: int = 1, **attributes: Any) -> Any:
+    def custom(self, domain: str, op_type: str, *inputs: Value | None, version: int = 1, **attributes: Any) -> Any:
         """An operator of another domain, whose results are typed like those of the torch operator."""
         self.domains[domain] = version
         fakes = self.result if isinstance(self.result, (list, tuple)) else [self.result]

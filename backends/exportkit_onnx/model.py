@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 IR_VERSION = 9
 
 
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
-        for part in _subgraphs(node):
+        for part in subgraphs_of(node):
             yield from graphs_in(part)
 
 
@@ -40,7 +40,7 @@ def _prune(graph: onnx.GraphProto) -> set[str]:
     for node in reversed(graph.node):
         if needed.intersection(node.output):
             kept.append(node)
-            needed.update(node.input, *(_prune(part) for part in _subgraphs(node)))
+            needed.update(node.input, *(_prune(part) for part in subgraphs_of(node)))
             needed.discard("")
     kept.reverse()
     del graph.node[:]
@@ -119,9 +119,6 @@ def build_model(
     graph.output.extend(
         helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in translator.assertions
     )
-    needed = _prune(graph)
-    _merge_output_copies(graph)
-    _annotate(graph, translator.shapes, method.dims)
     imports = [
         helper.make_opsetid(domain, version) for domain, version in {"": dtypes.OPSET, **builder.domains}.items()
     ]
@@ -132,6 +129,16 @@ def build_model(
         producer_name="exportkit",
         producer_version=exportkit.__version__,
     )
+    graph = model.graph
+    if program.int8:
+        from exportkit_onnx.quantize import quantize
+
+        _prune(graph)
+        quantize(model, builder.constants, translator.int8, program.int8)
+        del graph.value_info[:]
+    needed = _prune(graph)
+    _merge_output_copies(graph)
+    _annotate(graph, translator.shapes, method.dims)
     if packed := [port.name for port in (*signature.inputs, *signature.outputs) if "complex" in port.dtype]:
         helper.set_model_props(
             model, {"complex": " ".join(packed)}

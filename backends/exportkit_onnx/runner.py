@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnxruntime
@@ -18,14 +18,15 @@ def _complex_ports(session: onnxruntime.InferenceSession) -> set[str]:
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, settings: Mapping[str, str] | None = None) -> None:
         if device.type not in ("cpu", "cuda"):
             raise ArtifactError(f"An ONNX file runs on cpu or cuda, not on {device}.")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _SILENT
         options.intra_op_num_threads = torch.get_num_threads()
         # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for key, value in {"session.force_spinning_stop": "1", **(settings or {})}.items():
+            options.add_session_config_entry(key, value)
         providers: list[object] = ["CPUExecutionProvider"]
         if device.type == "cuda":
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))

@@ -7,6 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -28,6 +29,8 @@ _NUMBERS: dict[Any, torch.dtype] = {torch.SymInt: torch.int64, torch.SymFloat: t
 _NUMBERS |= {int: torch.int64, float: torch.float64, bool: torch.bool}
 _MAX_NEW_CONSTANT = 1 << 16
 _MAX_DEPTH = 24
+_CHEAP_TO_COPY = 1 << 18  # elements
+_KEEPS_DTYPE = ("MatMul", "Gemm", "LayerNormalization", "Add", "Mul", "Softmax", "Sigmoid", "Tanh", "Resize", "Reshape")
 
 
 class Unsupported(Exception):
@@ -42,11 +45,20 @@ def _shape(fake: torch.Tensor) -> tuple[Any, ...]:
     return tuple(map(plugin.expression, fake.shape))
 
 
+@dataclass
+class Int8Marks:
+    """The program's marks, by the names of ONNX values."""
+
+    results: set[str] = field(default_factory=set)  # of the nodes that run in int8
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
 class Translator:
     def __init__(self, options: OnnxOptions, dialect: Dialect) -> None:
         self.builder, self.options = Builder(dialect), options
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations
         self.assertions: dict[str, Value] = {}  # by message, where they become outputs
+        self.int8 = Int8Marks()
         self._checks: list[Value] = []
         self._decompositions: dict[Any, Any] = {}
         self._rewriting: list[Any] = []
@@ -85,6 +97,10 @@ class Translator:
                 self.shapes |= {
                     v.name: v for v in _flat(values[node]) if isinstance(v, Value) and v.name not in self.shapes
                 }
+            if "range" in node.meta and isinstance(values[node], Value):
+                self.int8.ranges[values[node].name] = node.meta["range"]
+            if "int8" in node.meta and isinstance(values[node], Value):
+                self.int8.results.add(values[node].name)
         return [values[node] for node in outputs_of(graph)]
 
     def _node(self, node: Node, values: dict[Node, Any], weights: Mapping[str, torch.Tensor]) -> Any:
@@ -182,20 +198,43 @@ class Translator:
             if builder.dialect.checks_as_outputs and len(builder.shared.maps) == 1:
                 self.assertions[f"{message} ({len(self.assertions) + 1})"] = builder.reshape(holds, [])
                 return
-            size = builder.Where(builder.reshape(holds, [1]), builder.constant([1]), builder.constant([2]))
+            size = builder.Where(
+                holds if holds.shape == () else builder.reshape(holds, []), builder.constant([1]), builder.constant([2])
+            )
             zero, count = builder.fresh("check"), len(builder.nodes)
             label = message if not any(other.name == message for other in builder.nodes) else f"{message} ({count})"
             builder.nodes.append(helper.make_node("Reshape", [builder.constant([0]).name, size.name], [zero], label))
             self._checks.append(Value(builder, zero, torch.int64))
+
+    def _gated(self, value: Value) -> Value:
+        builder = self.builder
+        return builder.reshape(value, builder.Shape(value) + functools.reduce(operator.add, self._checks))
+
+    def _gate_operand(self, output: Value) -> bool:
+        """A Reshape is free inside the graph and a copy at its end, so the checks go before the last step."""
+        nodes = self.builder.nodes
+        last = next((node for node in reversed(nodes) if output.name in node.output), None)
+        if last is None or last.op_type not in _KEEPS_DTYPE or len(self.builder.shared.maps) > 1:
+            return False
+        if any(output.name in node.input or node.op_type in ("If", "Loop") for node in nodes):
+            return False
+        nodes.remove(last)
+        gated = self._gated(Value(self.builder, last.input[0], output.dtype))
+        if last.input[0] in self.int8.ranges:
+            self.int8.ranges[gated.name] = self.int8.ranges[last.input[0]]
+        last.input[0] = gated.name
+        nodes.append(last)
+        return True
 
     def finish(self, results: Sequence[Any], names: Sequence[str]) -> list[Value]:
         """Name the outputs. One is made to depend on the checks, or an optimiser would drop them."""
         builder = self.builder
         outputs = [value.packed() if isinstance(value, Complex) else value for value in self.as_value(results)]
         if self._checks:
-            index = min(range(len(outputs)), key=lambda i: _cost(outputs[i]))
-            shape = builder.Shape(outputs[index]) + functools.reduce(operator.add, self._checks)
-            outputs[index], self._checks = builder.reshape(outputs[index], shape), []
+            cheapest = min(range(len(outputs)), key=lambda index: _cost(outputs[index]))
+            if not (_cost(outputs[cheapest]) > _CHEAP_TO_COPY and self._gate_operand(outputs[cheapest])):
+                outputs[cheapest] = self._gated(outputs[cheapest])
+            self._checks = []
         for value, name in zip(outputs, names, strict=True):
             builder.nodes.append(helper.make_node("Identity", [value.name], [name], builder.fresh("Identity")))
         return [Value(builder, name, value.dtype) for value, name in zip(outputs, names, strict=True)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from exportkit.plugin import Backend, Lowered, Program, Runner
+from exportkit.plugin import Backend, Int8Scheme, Lowered, Program, Runner
 from exportkit_tensorrt import packages
 
 if TYPE_CHECKING:
@@ -38,6 +38,9 @@ class TensorRTBackend(Backend):
     name = "tensorrt"
     suffix = ".engine"
     options_type = TensorRTOptions
+    precisions = ("fp32", "fp16", "bf16", "int8")
+    int8 = Int8Scheme(symmetric=True, weight_limit=127, rounds_outputs=False)
+    device_types = ("cuda",)
 
     def missing(self) -> str | None:
         return None if packages.installed() else packages.HOW_TO_INSTALL

@@ -173,3 +173,9 @@ class _StandIn(OnnxBackend):
 
     def lower(self, program: Program, path: Path, options: Any) -> Lowered:
         return Lowered(write_onnx(program, path, OnnxOptions(decompositions=REWRITES), _CHECKED).side_files)
+
+    def load(self, path: Path, device: torch.device) -> plugin.Runner:
+        from exportkit_onnx.runner import OnnxRunner
+
+        # On some CPUs, onnxruntime's integer kernels overflow with TensorRT's 8-bit weights.
+        return OnnxRunner(path, device, {"session.disable_quant_qdq": "1"})

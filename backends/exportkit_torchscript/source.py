@@ -122,7 +122,7 @@ class _Writer:
         if node.target is operator.getitem:
             return f"{self.names[node.all_input_nodes[0]]}[{node.args[1]}]"
         kind = _NUMBER_TYPES.get(type(node.meta.get("val")), "")
-        if node.target in _ON_NUMBERS:
+        if node.target in _ON_NUMBERS and not (node.target is round and any(node.args[1:])):
             return f"{kind}({_ON_NUMBERS[node.target].format(*map(self.literal, node.args))})"
         if (name := plugin.operator_name(node)).startswith(("sym_", "_sym_")) and "." not in name:
             return f"torch.ops.aten.{name.rpartition('_')[2]}(float({self.literal(node.args[0])}))"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -88,10 +89,17 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as `.json` or as one self-contained `.html` page."""
-        writers = {".json": self.to_json, ".html": self.to_html}
-        if (suffix := Path(path).suffix.lower()) not in writers:
-            raise InputError(f"A report is saved as .json or .html, not as {os.fspath(path)!r}.")
-        try:
-            Path(path).write_text(writers[suffix](), encoding="utf-8")
-        except OSError as error:
-            raise ArtifactError(f"Cannot write the report: {error}") from error
+        save_as(path, self.to_json, self.to_html)
+
+
+def check_report_path(path: str | os.PathLike[str]) -> None:
+    if Path(path).suffix.lower() not in (".json", ".html"):
+        raise InputError(f"A report is saved as .json or .html, not as {os.fspath(path)!r}.")
+
+
+def save_as(path: str | os.PathLike[str], as_json: Callable[[], str], as_html: Callable[[], str]) -> None:
+    check_report_path(path)
+    try:
+        Path(path).write_text(as_json() if Path(path).suffix.lower() == ".json" else as_html(), encoding="utf-8")
+    except OSError as error:
+        raise ArtifactError(f"Cannot write the report: {error}") from error

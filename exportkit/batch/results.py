@@ -55,7 +55,7 @@ def write_summaries(results: Sequence[Result], out: Path) -> None:
     from exportkit.artifact.html import environment
 
     summary = {"ok": all(result.path for result in results), "results": results}
-    page = environment().get_template("index.html").render(results=results, headline=tally(results))
+    page = environment().get_template("index.html").render(results=results, headline=tally(results), whole_page=True)
     write_whole(out / "summary.json", msgspec.json.format(msgspec.json.encode(summary), indent=1))
     write_whole(out / "index.html", page.encode())
     write_whole(out / "junit.xml", _junit(results))

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-import ast
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import exportkit
 from exportkit import console, sources, specs
+from exportkit.cli.options import (
+    AllowPickle,
+    Devices,
+    Examples,
+    Init,
+    Inputs,
+    Model,
+    ReportFile,
+    Weights,
+    WeightsKey,
+    assignments,
+    build_model,
+    example_calls,
+)
 from exportkit.errors import ExportError, InputError
 
 app = typer.Typer(
@@ -21,49 +34,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-Model = Annotated[
-    str, typer.Argument(help="file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID.")
-]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        help="One input: float32[2,3,224,224], mask=bool[2,16], int64[2,length=16]:0..999, or a tensor file.",
-    ),
-]
-Init = Annotated[list[str] | None, typer.Option(help="KEY=VALUE, passed to the factory.")]
-Weights = Annotated[Path | None, typer.Option("--weights", "-w", help="A checkpoint to load into the model.")]
-Devices = Annotated[
-    list[str] | None, typer.Option("--device", help="Check on this device. Default: the CPU and every GPU.")
-]
-ReportFile = Annotated[Path | None, typer.Option("--report", help="Also save the report, as .html or .json.")]
-
-
-def assignments(texts: list[str] | None) -> dict[str, Any]:
-    values = {}
-    for text in texts or ():
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not (equals and key.isidentifier()):
-            raise InputError(f"{text!r} is not of the form KEY=VALUE.")
-        try:
-            values[key] = ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(value.lower(), value))
-        except (ValueError, SyntaxError):
-            values[key] = value
-    return values
-
-
-def build_model(
-    name: str, init: list[str] | None, weights: Path | None, key: str | None = None, allow_pickle: bool = False
-) -> Any:
-    source, arguments = sources.parse(name), assignments(init)
-    if weights:
-        specs.existing_path(str(weights), Path())
-    console.progress(f"building {name}")
-    with console.quiet(), console.muted_stderr():
-        model = sources.build(source, arguments, pretrained=weights is None)
-    return exportkit.load_weights(model, weights, key=key, allow_pickle=allow_pickle) if weights else model
 
 
 def _show_version(wanted: bool) -> None:
@@ -83,20 +53,18 @@ def _common(
 def export(
     model: Model,
     inputs: Inputs = None,
+    example_files: Examples = None,
     out: Annotated[
         Path | None, typer.Option("--out", "--output", "-o", help="The file to write. Default: model.<suffix>.")
     ] = None,
     backend: Annotated[
-        str | None, typer.Option("--backend", "-b", help="Default: by the file's suffix, else onnx.")
+        str | None,
+        typer.Option("--backend", "-b", help="auto keeps the fastest. Default: by the file's suffix, else onnx."),
     ] = None,
     init: Init = None,
     weights: Weights = None,
-    weights_key: Annotated[
-        str | None, typer.Option(help="The place of the weights in the checkpoint, such as ema.")
-    ] = None,
-    allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Trust a whole pickled model; it can run code.")
-    ] = False,
+    weights_key: WeightsKey = None,
+    allow_pickle: AllowPickle = False,
     method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
     precision: Annotated[str | None, typer.Option(help="The precision to compute in. Default: the model's.")] = None,
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one of the backend's own options.")] = None,
@@ -106,23 +74,25 @@ def export(
     log: Annotated[Path | None, typer.Option(help="Write torch's warnings and graph dumps to this file.")] = None,
 ) -> None:
     """Export a model, and check the file against it."""
+    from exportkit.artifact.report import check_report_path
     from exportkit.backend import find_backend, options_from
 
-    parsed = [specs.parse(text) for text in inputs or ()]
-    if report and report.suffix.lower() not in (".html", ".json"):
-        raise InputError(f"A report is saved as .json or .html, not as {report}.")
+    if report:
+        check_report_path(report)
     with console.debug_log(log) if log else nullcontext(), console.showing_progress():
-        chosen = find_backend(backend, out)
-        options = options_from(chosen, assignments(option))
+        chosen = None if backend == "auto" else find_backend(backend, out)
+        if option and not chosen:
+            raise InputError("--option belongs to one backend, so it cannot be used with auto.")
+        options = options_from(chosen, assignments(option)) if chosen else None
+        examples, shapes = example_calls(inputs, example_files)
         built = build_model(model, init, weights, weights_key, allow_pickle)
-        call, shapes = specs.make_call(parsed) if parsed or method else (None, None)
         try:
             artifact = exportkit.export(
                 built,
-                backend=chosen,
-                path=out or Path("model" + chosen.suffix),
-                examples=[call] if call and not method else None,
-                methods={method: [call]} if method else None,
+                backend=chosen or "auto",
+                path=out or Path("model" + (chosen.suffix if chosen else "")),
+                examples=None if method else examples,
+                methods={method: examples or [()]} if method else None,
                 dynamic_shapes=shapes,
                 precision=precision,
                 verify=verify and exportkit.Verify(devices, layers=report is not None),
@@ -137,6 +107,40 @@ def export(
         print(f"  wrote    {(out or Path()).parent / name} ({_size(file.size)})")
     if report:
         artifact.report.save(report)
+
+
+@app.command()
+def bench(
+    model: Model,
+    inputs: Inputs = None,
+    example_files: Examples = None,
+    backends: Annotated[list[str] | None, typer.Option("--backend", "-b", help="Default: every usable one.")] = None,
+    precisions: Annotated[
+        list[str] | None, typer.Option("--precision", help="One to try beside the model's own.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Default: the first GPU, else the CPU.")] = None,
+    init: Init = None,
+    weights: Weights = None,
+    weights_key: WeightsKey = None,
+    allow_pickle: AllowPickle = False,
+    report: ReportFile = None,
+) -> None:
+    """Export a model to each backend, check the files, and time them beside eager."""
+    from exportkit.artifact.report import check_report_path
+
+    if report:
+        check_report_path(report)
+    with console.showing_progress():
+        examples, shapes = example_calls(inputs, example_files)
+        built = build_model(model, init, weights, weights_key, allow_pickle)
+        result = exportkit.bench(
+            built, examples=examples, dynamic_shapes=shapes, backends=backends, precisions=precisions, device=device
+        )
+    print(result)
+    if report:
+        result.save(report)
+    if result.fastest is None:
+        raise typer.Exit(1)
 
 
 def _size(count: int) -> str:

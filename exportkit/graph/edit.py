@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from exportkit import _torch, conditions
-from exportkit.graph.program import branch, graphs_in, loop
+from exportkit.graph.program import Program, branch, graphs_in, loop
 
 aten = torch.ops.aten
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.msg)
@@ -42,6 +42,13 @@ def emit(graph: Graph, origin: Node | None, target: Any, *args: Any, val: Any = 
 
 def cast(graph: Graph, origin: Node, tensor: Node, dtype: torch.dtype) -> Node:
     return tensor if tensor.meta["val"].dtype == dtype else emit(graph, origin, aten.to.dtype, tensor, dtype)
+
+
+def add_weight(program: Program, graph: Graph, name: str, tensor: torch.Tensor) -> Node:
+    """A node that reads a new weight, at the graph's insertion point."""
+    node = graph.create_node("get_attr", program.add_weight(name, tensor), name="weight")
+    node.meta["val"] = torch.empty_like(tensor, device="meta")
+    return node
 
 
 def replace(node: Node, by: Node) -> None:

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from exportkit import _torch
 from exportkit.graph.edit import arguments, aten, emit, replace, set_argument
 from exportkit.graph.program import Program, branch, current_device, graphs_in, inputs_of, loop, outputs_of
+from exportkit.graph.rounding import spell_out_rounding
 
 _ON_ANCHOR = {
     aten.zeros: aten.new_zeros,
@@ -57,6 +58,7 @@ def _needs(graph: Graph) -> dict[str, Any]:
 
 def _as_module(graph: Graph, weights: dict[str, Any], anchor: str | None, leading: bool = False) -> GraphModule:
     """Weights become placeholders, and branches and loops become torch's own."""
+    spell_out_rounding(graph)
     given = inputs_of(graph)
     first_step = next(node for node in graph.nodes if node.op != "placeholder")
     lifted = {}

@@ -17,6 +17,8 @@ from exportkit.user_code import Line
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from exportkit.backend import Int8Scheme
+
 
 def branch(predicate: Any, then: Graph, otherwise: Graph, operands: Sequence[Any]) -> list[Any]:
     """Node target: the outputs of one of two graphs, whose placeholders are the operands."""
@@ -50,6 +52,8 @@ class Program:
     methods: dict[str, Method]
     weights: dict[str, torch.Tensor]
     state: dict[str, torch.Tensor] = field(default_factory=dict)  # initial values
+    # If set, nodes with meta["int8"] are to run in int8, and the tensors around them have a meta["range"].
+    int8: Int8Scheme | None = None
 
     def graphs(self) -> Iterator[Graph]:
         for method in self.methods.values():
@@ -74,11 +78,11 @@ class Program:
     def copy(self) -> Program:
         """A program whose graphs can be edited; the weights' values are shared."""
         methods = {name: dataclasses.replace(m, graph=copy_graph(m.graph)) for name, m in self.methods.items()}
-        return Program(methods, dict(self.weights), self.state)
+        return dataclasses.replace(self, methods=methods, weights=dict(self.weights))
 
     def only(self, name: str) -> Program:
         """One method alone, under the name `forward`."""
-        return Program({"forward": self.methods[name]}, self.weights, self.state)
+        return dataclasses.replace(self, methods={"forward": self.methods[name]})
 
     def exported_program(self, method: str = "forward") -> ExportedProgram:
         """A method as a standard ExportedProgram that moves with `.module().to(device)`."""

@@ -20,6 +20,43 @@ def _share_heads(g: Builder, x: Value, heads: int) -> Value:
     )
 
 
+def _bias(g: Builder, query: Value, key: Value, mask: Value | None, causal: bool) -> tuple[Any, Value | None]:
+    """What is added to the scores, and which rows see any key at all. Layers share this work."""
+    zero, bias, attends = g.constant(0, query.dtype), None, None
+    if causal:
+        bias = g.Where(g.unsqueeze(g.iota(query.size(-2)), 1) >= g.iota(key.size(-2)), zero, -math.inf)
+    if mask is not None and (source := g.unexpanded.get(mask.name)) and source.ndim:
+        mask = source  # the scores broadcast it anyway
+    if mask is not None and not (mask.const is not None and mask.dtype == torch.bool and mask.const.all()):
+        # A row with every key masked gives zeros in torch, where a plain softmax gives NaN.
+        own = g.Where(mask, zero, -math.inf) if mask.dtype == torch.bool else mask.to(query.dtype)
+        attends = g.ReduceMax(own, [-1], keepdims=1) > -math.inf
+        own = g.Where(attends, own, zero)
+        bias = own if bias is None else bias + own
+    return bias, attends
+
+
+def _can_fuse(query: Value, key: Value, value: Value, scale: Any) -> bool:
+    return (
+        all(
+            x.ndim == 4 and x.shape[:2] == query.shape[:2] and x.shape[3] == query.shape[3] for x in (query, key, value)
+        )
+        and all(isinstance(size, int) and size > 0 for size in query.shape[1::2])
+        and isinstance(scale, float)
+        and scale != 0
+        and query.dtype in (torch.float32, torch.float16)
+    )
+
+
+def _fused(g: Builder, query: Value, key: Value, value: Value, bias: Value | None, scale: float) -> Value:
+    """The operator wants the heads joined. The runtime cancels these transposes against the model's own."""
+    heads, width = query.shape[1::2]
+    joined = [g.Reshape(g.swap(x, 1, 2), [0, 0, heads * width]) for x in (query, key, value)]
+    bias = bias and g.Expand(bias, [1, 1, query.size(2), key.size(2)])
+    result = g.custom("com.microsoft", "MultiHeadAttention", *joined, None, None, bias, num_heads=heads, scale=scale)
+    return g.swap(g.Reshape(result, [0, 0, heads, width]), 1, 2, 4)
+
+
 @emits("scaled_dot_product_attention")
 def attention(
     g: Builder,
@@ -37,19 +74,14 @@ def attention(
     if scale is None:
         width = query.size(-1)
         scale = 1 / math.sqrt(width or 1) if isinstance(width, int) else 1 / g.Sqrt(width.to(torch.float64))
-    zero = g.constant(0, query.dtype)
-    scores = g.MatMul(query * g.typed(scale, query.dtype), g.swap(key, -1, -2))
-    if causal:
-        visible = g.unsqueeze(g.iota(query.size(-2)), 1) >= g.iota(key.size(-2))
-        scores += g.Where(visible, zero, -math.inf)
-    attends = None
-    if mask is not None and not (mask.const is not None and mask.dtype == torch.bool and mask.const.all()):
-        # A row with every key masked gives zeros in torch, where a plain softmax gives NaN. Layers share this work.
-        bias = g.Where(mask, zero, -math.inf) if mask.dtype == torch.bool else mask.to(query.dtype)
-        attends = g.ReduceMax(bias, [-1], keepdims=1) > -math.inf
-        scores += g.Where(attends, bias, zero)
-    weights = g.Softmax(scores, axis=-1)
-    if dropout:
-        weights = weights * (random(g, "Uniform", g.Shape(weights)) >= dropout).to(weights.dtype) / (1 - dropout or 1)
-    result = g.MatMul(weights, value)
+    bias, attends = _bias(g, query, key, mask, causal)
+    if g.dialect.fused and not dropout and _can_fuse(query, key, value, scale):
+        result = _fused(g, query, key, value, bias, scale)
+    else:
+        scores = g.MatMul(query * g.typed(scale, query.dtype), g.swap(key, -1, -2))
+        weights = g.Softmax(scores if bias is None else scores + bias, axis=-1)
+        if dropout:
+            kept = random(g, "Uniform", g.Shape(weights)) >= dropout
+            weights = weights * kept.to(weights.dtype) / (1 - dropout or 1)
+        result = g.MatMul(weights, value)
     return result if attends is None else result * attends.to(result.dtype)

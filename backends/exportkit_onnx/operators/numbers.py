@@ -33,13 +33,14 @@ for _name, _op_type in {"and_": "And", "or_": "Or"}.items():
     emits(f"python::{_name}")(
         _binary(lambda g, a, b, op_type=_op_type: g.op(op_type if a.dtype == torch.bool else f"Bitwise{op_type}", a, b))
     )
-for _op_type in ("Floor", "Ceil", "Round"):
+for _op_type in ("Floor", "Ceil"):
     emits(f"python::{_op_type.lower()}")(lambda g, x, op_type=_op_type: g.op(op_type, x.to(torch.float64)))
 for _op_type in ("Sqrt", "Sin", "Cos", "Tanh"):
     emits(f"python::sym_{_op_type.lower()} python::_sym_{_op_type.lower()}")(
         lambda g, x, op_type=_op_type: g.op(op_type, x.to(torch.float64))
     )
 
+emits("python::round")(lambda g, x, digits=None: NotImplemented if digits else g.Round(x.to(torch.float64)))
 emits("python::ne")(_binary(elementwise.not_equal))
 emits("python::floordiv")(_binary(elementwise.floor_divide))
 emits("python::mod")(_binary(elementwise.remainder))

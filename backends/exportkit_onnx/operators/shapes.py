@@ -82,9 +82,11 @@ def expand(g: Builder, x: Value, sizes: list[Any], *_: Any) -> Value:
     if tuple(wanted := _result_shape(g)) == x.shape:
         return x
     had = [None] * (len(sizes) - x.ndim) + list(x.shape)
-    return g.Expand(
+    result = g.Expand(
         x, [1 if size == -1 or old == new else size for size, old, new in zip(sizes, had, wanted, strict=True)]
     )
+    g.unexpanded[result.name] = g.unexpanded.get(x.name, x)
+    return result
 
 
 @emits("prims::broadcast_in_dim")

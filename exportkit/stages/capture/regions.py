@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -200,6 +201,10 @@ class Coverage:
             beyond = sizing.breaking(guard, region.sizes, groups, keep)
             trials = [sizes for sizes in itertools.islice(beyond, 40) if not any(r.covers(sizes) for r in self.regions)]
             trials.sort(key=lambda sizes: sum(not conditions.holds(other, sizes) for other in guards))
+            if trials and not self._model_accepts(trials[0]):
+                together = _moved_together(trials[0], region.sizes, self.free.names)
+                if all(conditions.holds(other, together) for other in keep) and not region.covers(together):
+                    trials = [together, *trials] if self._model_accepts(together) else trials
             if conditions.only_excludes_tiny(guard) and trials and self._computes_alike(region, trials[0]):
                 del region.guards[guard]
             elif sizes := next(filter(self._model_accepts, trials[:2]), None):
@@ -243,6 +248,12 @@ class Coverage:
                     region.guards[region.pinned[axis]],
                     _SIZE_FIX,
                 )
+
+
+def _moved_together(sizes: dict[Axis, int], start: dict[Axis, int], free: Iterable[Axis]) -> dict[Axis, int]:
+    """Inputs that had one size in a dim keep one: the model may need that, although no guard says so."""
+    moved = {(axis[1], start[axis]): size for axis, size in sizes.items() if size != start[axis]}
+    return sizes | {axis: moved.get((axis[1], start[axis]), sizes[axis]) for axis in free}
 
 
 def _is_linear(expr: Expr) -> bool:

@@ -152,12 +152,20 @@ class Tracer:
         assert_assumed(graph, assumed, assumptions.symbols)
         trace.graph, overwritten = without_mutation(graph)
         trace.has_size_loops = _outline_blocks(trace.graph)
+        if trace.decisions:
+            _read_sizes_late(trace.graph)
         outputs = outputs_of(trace.graph)
         trace.outputs = outputs[: len(trace.paths)]
         trace.updates = {str(node.target): value for node, value in overwritten.items() if node.op == "get_attr"}
         for path, value in zip(notes["rebound"], outputs[len(trace.paths) :], strict=True):
             trace.updates[self.weights.name(self.view.tensors[path])] = value
         return trace
+
+
+def _read_sizes_late(graph: Graph) -> None:
+    """torch puts a size beside its tensor. At its first use instead, traces that start alike have equal beginnings."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+        min(node.users, default=graph.output_node()).prepend(node)
 
 
 def _outline_blocks(graph: Graph) -> bool:

@@ -162,6 +162,16 @@ class View:
         with self.active(), WriteGuard(list(self.tensors.values())):
             yield lambda entry, tensors: _detached(self.call(entry, [tensor.clone() for tensor in tensors]))
 
+    @contextmanager
+    def on_device(self, entry: Entry, device: torch.device, writes: bool) -> Iterator[Callable[..., Any]]:
+        """The method with nothing watching it, for timing. What it may write to is copied beforehand."""
+        with self.active(), ExitStack() as stack:
+            for _, holder, key, tensor in _tensors_in(Snapshot(self.model)):
+                holder[key] = tensor.to(device, copy=writes or not isinstance(tensor, nn.Parameter))
+            if (self.on_host.redirected and device == HOST) or any("distributed" in note for note in self.erased):
+                stack.enter_context(self.redirecting())
+            yield wrappers.find_method(self.model, entry.attribute)
+
     def run(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
         with self.session() as call:
             return call(entry, tensors)

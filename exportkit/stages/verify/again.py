@@ -23,7 +23,8 @@ from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.verify import stored
-from exportkit.stages.verify.compare import compare
+from exportkit.stages.verify.budget import UNCALIBRATED
+from exportkit.stages.verify.compare import compare, real, typical
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.probes import OtherStructure, Probe
 from exportkit.stages.verify.reference import full_float32
@@ -62,6 +63,12 @@ def _ask_model(model: Any, manifest: Manifest, calls: Sequence[tuple[str, list[t
     return live
 
 
+def _is_same_model(kept: Sequence[stored.StoredProbe], probe: Probe) -> bool:
+    """Whether the model still gives the stored answer, if there is one."""
+    exact = (dataclasses.replace(one, slack=[1e-3 * typical(real(sample)) for sample in one.samples]) for one in kept)
+    return all(one.compare(probe.want, probe.output_names, None).agrees for one in exact)
+
+
 def _leading(positional: list[str], named: dict[str, Any]) -> int:
     return next((index for index, name in enumerate(positional) if name not in named), len(positional))
 
@@ -94,7 +101,14 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             status, found = probe.judge(
                 probe.steady(got), precisions.DTYPES.get(manifest.precision or ""), options.tolerance
             )
-            return Check(f"{probe.name}: probe {number}", str(replica.device), status, found.detail, found.error)
+            detail = found.detail
+            if (
+                status == "failed"
+                and manifest.precision == "int8"
+                and _is_same_model(probes[number - 1 : number], probe)
+            ):
+                status, detail = "not run", UNCALIBRATED
+            return Check(f"{probe.name}: probe {number}", str(replica.device), status, detail, found.error)
 
         if not (devices := devices_to_check(options, manifest.device_type)):
             report.checks.append(Check("all", str(manifest.device_type), "not run", f"it runs on {manifest.runs_on}"))
@@ -102,7 +116,11 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             try:
                 replica = Replica(backend, file.parent, manifest, device)
                 report.checks += [against_model(replica, probe, number) for number, probe in enumerate(live, 1)]
-                report.checks += [] if live else stored.check_on(replica, file.parent, manifest, options.tolerance)
+                report.checks += (
+                    stored.check_on(replica, file.parent, manifest, options.tolerance)
+                    if not live or manifest.precision == "int8"
+                    else []
+                )
             except Exception as error:
                 status: Status = "not run" if is_out_of_memory(error, device) else "failed"
                 report.checks.append(Check("running", str(device), status, brief(error)))

@@ -97,10 +97,6 @@ class SimulatedLowering(Lowering):
         return result
 
 
-def _with_state(program: Program, probe: Probe) -> Tensors:
-    return [*probe.calls[0], *(program.state[name] for name in probe.method.signature.state)]
-
-
 def _graph_agrees(program: Program, probe: Probe, precision: torch.dtype | None) -> bool:
     method = program.methods[probe.entry.name]
     got: Tensors = []
@@ -131,7 +127,7 @@ def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, pr
         fault.reproducer = lambda folder: reproducer.for_model(folder, probe, lowering.backend.name)
         return fault
 
-    inputs = _with_state(final, probe)
+    inputs = probe.first_inputs(final)
     whole = slices.straightened(final.only(probe.entry.name), inputs)
     if (step := slices.first_failing(whole, lambda piece: lowering.is_wrong(piece, inputs))) is None:
         return Fault("lower", reproducer=lambda folder: reproducer.for_model(folder, probe, lowering.backend.name))
@@ -159,7 +155,7 @@ def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
             by_call.setdefault(call, []).append((node, value))
 
     try:
-        interpreter.run(graph, program.weights, _with_state(program, probe), observe)
+        interpreter.run(graph, program.weights, probe.first_inputs(program), observe)
     except Exception:
         return ran[-1].next if ran else None
     finished: list[tuple[Any, Tensors]] = []
@@ -183,7 +179,7 @@ def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
 
 def layer_errors(program: Program, probe: Probe, lowering: Lowering) -> list[LayerError]:
     """The file's error against the graph after each submodule, from one more file that returns them all."""
-    inputs = _with_state(program, probe)
+    inputs = probe.first_inputs(program)
     whole = slices.straightened(program.only(probe.entry.name), inputs)
     steps = [node for node in slices.cut_points(whole) if node.meta["val"].is_floating_point()]
     ends: Sequence[Node] = [

@@ -15,6 +15,7 @@ import torch
 
 from exportkit import _torch
 from exportkit.artifact.report import Status
+from exportkit.stages.verify.budget import within_budget
 from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
 
 aten = torch.ops.aten
@@ -160,6 +161,9 @@ class Judge:
         precision: torch.dtype | None = None,
         tolerance: tuple[float, float] | None = None,
     ) -> tuple[Status, Comparison]:
+        if precision == torch.int8 and not tolerance:
+            found = within_budget(got, self.want, self._names)
+            return "passed" if found.agrees else "failed", found
         first = compare(got, self.want, self._names, precision=precision, tolerance=tolerance)
         if first.agrees or tolerance or [t.dtype for t in got] != [t.dtype for t in self.want]:
             return "passed" if first.agrees else "failed", first

@@ -78,6 +78,7 @@ class Probe:
     must_run: bool = True  # false beyond the valid sizes, where the file should raise
     wild: bool = False  # may lie outside the model's domain
     tiny: bool = False  # a free dim other than the batch is 1
+    representative: bool = False  # of the user's data: an example, or beside a single example, one imitation of it
     want: Tensors = field(default_factory=list)
     other_structure: str = ""
 
@@ -87,6 +88,10 @@ class Probe:
             with mode or nullcontext():
                 results = [call(self.entry, tensors) for tensors in self.calls]
         return [tensor for result in results for tensor in flat_results(result, self.method.signature.result)]
+
+    def first_inputs(self, program: Program) -> Tensors:
+        """What the method's graph takes in the first call."""
+        return [*self.calls[0], *(program.state[name] for name in self.method.signature.state)]
 
     @property
     def output_names(self) -> list[str]:
@@ -229,11 +234,12 @@ class _Planner:
     def run(self, remembers: bool) -> None:
         for number, example in enumerate(self.entry.examples, 1):
             before = len(self.plan.probes)
-            self.add(f"example {number}", [([example], False)])
+            self.add(f"example {number}", [([example], False)], representative=True)
             if len(self.plan.probes) == before:
                 self.view.check_runs(self.entry, example)
         odd, graph = self.odd(1), self.method.graph
         self.at(odd)
+        self.plan.probes[-1].representative |= len(self.entry.examples) == 1
         self.at(self.cheap, "large", wild=True)
         masks = any(is_mask(t) and (index or t.dtype == torch.bool) for index, t in enumerate(self.example))
         styles = risks.value_styles(graph, masks)

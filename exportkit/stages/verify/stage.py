@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,7 +23,7 @@ from exportkit.graph.program import Program
 from exportkit.stages import precision as precisions
 from exportkit.stages.lower import lower
 from exportkit.stages.prepare.snapshot import seeded
-from exportkit.stages.verify import chance, locate, risks, rows, simulation, stored
+from exportkit.stages.verify import budget, chance, locate, risks, rows, simulation, stored
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.probes import Probe
 from exportkit.stages.verify.reference import full_float32
@@ -69,6 +70,7 @@ class _Checker:
         self.report, self.options, self.precision = manifest.report, options, precision
         self.program, self.manifest = program, manifest
         self.passed: list[tuple[Probe, Tensors]] = []  # on the first device that ran
+        self.uncalibrated: list[tuple[Probe, Tensors]] = []  # beyond int8's budget, and still of use as stored probes
         self.failures: list[tuple[Check, Probe | None, torch.device | None]] = []
 
     def within_limits(self, probe: Probe) -> bool:
@@ -87,6 +89,8 @@ class _Checker:
             draws = [again() for _ in range(chance.DRAWS)]
             comparison = chance.compare_draws(draws, probe.draws, probe.random, probe.output_names * len(probe.calls))
             status = "passed" if comparison.agrees else "failed"
+        if status == "failed" and self.precision == torch.int8 and not probe.representative:
+            return Check(probe.name, label, "not run", budget.UNCALIBRATED, comparison.error)
         if status == "failed" and probe.synthetic and _only_where_model_is_nan(probe, got):
             return Check(probe.name, label, "not run", "the model's own result is NaN here")
         return Check(probe.name, label, status, comparison.detail, comparison.error)
@@ -126,6 +130,8 @@ class _Checker:
                 check = self.judge(probe, got, label, lambda probe=probe: _ask_file(replica, probe))  # type: ignore[misc]
                 self.note(check, probe, replica.device)
                 passed += [(probe, got)] if check.status == "passed" else []
+                if check.status == "not run" and self.precision == torch.int8 and not (probe.wild or self.passed):
+                    self.uncalibrated.append((probe, got))
         if passed and not self.failures:  # runtimes optimise after the first calls, and may keep something of them
             probe = min((probe for probe, _ in passed), key=lambda probe: probe.cost)
             check = self.judge(probe, _ask_file(replica, probe), label, None)
@@ -181,7 +187,8 @@ def _check_device(checker: _Checker, written: Written, captured: Captured, devic
         if results and not (checker.passed or checker.failures):
             checker.passed = results
             for name, record in checker.manifest.methods.items():
-                if own := [probe for probe, _ in results if probe.entry.name == name]:
+                own = [probe for probe, _ in results if probe.entry.name == name]
+                if own and checker.precision != torch.int8:  # its budget is too coarse to tell
                     record.no_split = rows.why_not_splittable(
                         own, captured.traced.valid[name], replica, checker.precision
                     )
@@ -189,12 +196,22 @@ def _check_device(checker: _Checker, written: Written, captured: Captured, devic
         raise _mismatch(captured, written.program, locate.Lowering(written.backend, written.options, device), checker)
 
 
-def _check_stand_in(checker: _Checker, written: Written, captured: Captured, backend: Backend) -> None:
+def _check_stand_in(checker: _Checker, written: Written, captured: Captured, label: str) -> None:
+    backend = written.stand_in or written.backend
+    options = checked_options(backend, None) if written.stand_in else written.options
     with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
-        path, options = Path(folder, "model" + backend.suffix), checked_options(backend, None)
+        path = Path(folder, "model" + backend.suffix)
         manifest, _ = lower(backend, written.program, path, options, Report(backend.name))
         stand_in = Written(written.program, backend, options, path, manifest, None)
-        _check_device(checker, stand_in, captured, torch.device("cpu"), f"cpu (the {backend.name} graph)")
+        _check_device(checker, stand_in, captured, torch.device("cpu"), f"cpu ({label})")
+
+
+def _check_before_rounding(written: Written, captured: Captured) -> None:
+    """int8's budget could hide a small fault, so the graph first passes the whole check in float32."""
+    program = precisions.apply("fp32", captured, written.backend, Report(written.backend.name))
+    exact = dataclasses.replace(written, program=program)
+    checker = _Checker(exact.program, written.manifest, Verify(), torch.float32)
+    _check_stand_in(checker, exact, captured, "before rounding to int8")
 
 
 def cross_check(captured: Captured, written: Written, options: Verify | None, precision_name: str | None) -> None:
@@ -211,12 +228,14 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
             "The model itself returns only NaN, so no file can be checked.", fix="check its weights and the example."
         )
 
+    if program.int8 and not checker.failures:
+        _check_before_rounding(written, captured)
     devices = devices_to_check(options, manifest.device_type)
     lowering = locate.Lowering(backend, written.options, next(iter(devices), torch.device("cpu")))
     for device in devices if not checker.failures else ():
         _check_device(checker, written, captured, device, str(device))
     if written.stand_in and not (checker.passed or checker.failures):
-        _check_stand_in(checker, written, captured, written.stand_in)
+        _check_stand_in(checker, written, captured, f"the {written.stand_in.name} graph")
         reason = "no GPU could run it here; `load` checks it on the first one that it meets"
         checker.note(Check("the file itself", str(manifest.device_type), "not run", reason, essential=True))
         lowering = locate.Lowering(written.stand_in, checked_options(written.stand_in, None), torch.device("cpu"))
@@ -233,9 +252,8 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
     if options.layers:
         progress("measuring the error by layer")
         report.layers = locate.layer_errors(program, passed[0][0], lowering)
-    if file := stored.write(
-        written.path, [pair for pair in passed if checker.within_limits(pair[0])], checker.precision
-    ):
+    storable = [pair for pair in (*passed, *checker.uncalibrated) if checker.within_limits(pair[0])]
+    if file := stored.write(written.path, storable, checker.precision):
         manifest.files[file.name], manifest.probes = FileRecord.of(file), file.name
 
 
@@ -246,6 +264,9 @@ def _mismatch(captured: Captured, program: Program, lowering: locate.Lowering, c
         error = VerifyError(message, fix="move what the wrapper's scatter or gather does into the model's forward.")
     elif probe is None:
         error = VerifyError(check.detail)
+    elif checker.precision == torch.int8:
+        message = f"In int8 the file is not accurate enough on {check.device} ({check.probe}): {check.detail}."
+        error = VerifyError(message, fix="calibrate on more real examples, or leave precision unset.")
     else:
         error = VerifyError(
             f"The {lowering.backend.name} file is wrong on {check.device} ({check.probe}): {check.detail}."

@@ -17,6 +17,7 @@ from exportkit.stages.capture.repairs import (
 )
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
+from exportkit.stages.capture.repairs.size_division import SizeDivision
 from exportkit.stages.capture.repairs.size_loops import SizeLoops
 from exportkit.stages.prepare.view import View
 
@@ -26,6 +27,7 @@ class Repairs:
         self._as_if_untraced = as_if_untraced
         self._namespaces = view.namespaces
         self._numbers = SymbolicNumbers(view.namespaces)
+        self._division = SizeDivision()
         self._numpy = False
         self._size_loops: bool | None = None  # False once they have been tried in vain
 
@@ -56,6 +58,7 @@ class Repairs:
                 legacy.LegacyMethods(),
                 recurrent.RecurrentLayers(),
                 ComputedSizes(),
+                self._division,
                 self._numbers.applied(),
             ):
                 stack.enter_context(repair)
@@ -67,6 +70,9 @@ class Repairs:
         """Switch on more repairs after a trace failed or fixed a size. False if none is left to try."""
         if "numpy" in str(error) and not self._numpy:
             self._numpy = True
+            return True
+        if error is not None and self._division.seen and not self._division.enabled:
+            self._division.enabled = True
             return True
         if self._numbers.escalate():
             return True

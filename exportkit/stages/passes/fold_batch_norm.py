@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit.plugin import Program, arguments, remove_dead_nodes, replace
+from exportkit.graph.edit import arguments, aten, remove_dead_nodes, replace
+from exportkit.graph.program import Program
 
-aten = torch.ops.aten
 _PRODUCERS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear)
 
 

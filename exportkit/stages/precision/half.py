@@ -15,11 +15,13 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit import _torch
+from exportkit.errors import PassError
 from exportkit.graph import interpreter
 from exportkit.graph.edit import ancestors, arguments, aten, is_random
-from exportkit.graph.program import Program
-from exportkit.stages.passes.compute_in_half import is_single
+from exportkit.graph.program import Program, describe
+from exportkit.stages.passes.compute_in_half import compute_in_half, is_single
 from exportkit.stages.prepare.snapshot import seeded
+from exportkit.stages.verify.probes import Probe
 
 # The relative L2 error that each output may have.
 BUDGET = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -140,3 +142,15 @@ def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
         kept |= dict.fromkeys(worst, f"error {alone:.1e} in the outputs")
         half, step = [node for node in half if node not in kept], step * 2
     return Choice(set(half), kept, error)
+
+
+def apply(program: Program, name: str, dtype: torch.dtype, probes: Sequence[Probe]) -> list[str]:
+    choice = choose(program, dtype, [(program.methods[p.entry.name].graph, p.first_inputs(program)) for p in probes])
+    if choice.kept and not choice.half:
+        node, reason = next(iter(choice.kept.items()))
+        message = f"No operator can run in {name}; the first is {describe(node)} ({reason})."
+        raise PassError(message, fix="leave precision unset.")
+    notes = [f"{len(choice.half)} operators run in {name}, with a relative L2 error of {choice.error:.1e}"]
+    notes += [f"kept in fp32: {describe(node)} ({reason})" for node, reason in choice.kept.items()]
+    compute_in_half(program, dtype, choice.half)
+    return notes

@@ -1,0 +1,1 @@
+"""`bench` and `backend="auto"`: one capture, exported every way, checked and timed."""

@@ -1,0 +1,48 @@
+"""Applies `precision=` to a captured program."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from exportkit.artifact.report import Report
+from exportkit.backend import Backend
+from exportkit.console import progress
+from exportkit.errors import InputError, suggestion
+from exportkit.graph.program import Program
+from exportkit.stages.passes import run_pass
+from exportkit.stages.passes.compute_in_float32 import compute_in_float32
+from exportkit.stages.precision import half, int8
+
+if TYPE_CHECKING:
+    from exportkit.captured import Captured
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
+
+
+def checked(precision: str | None, backend: Backend) -> str | None:
+    if precision is not None and precision not in backend.precisions:
+        fix = suggestion("" if precision in list(DTYPES) else str(precision), backend.precisions)
+        raise InputError(f"precision={precision!r} is not available on the {backend.name} backend.", fix=fix)
+    return precision
+
+
+def apply(precision: str | None, captured: Captured, backend: Backend, report: Report) -> Program:
+    if precision is None:
+        return captured.program
+    program = captured.program.copy()
+    run_pass(compute_in_float32, program)
+    report.changed.append(f"computes in {precision}; inputs and outputs keep their dtypes")
+    if precision == "fp32":
+        return program
+    probes = captured.plan.probes
+    progress(f"finding what {precision} would spoil")
+
+    def lower_precision(program: Program) -> list[str]:
+        if precision == "int8" and backend.int8:
+            return int8.apply(program, backend.int8, [probe for probe in probes if probe.representative])
+        return half.apply(program, precision, DTYPES[precision], [p for p in probes if p.must_run and not p.tiny])
+
+    report.changed += run_pass(lower_precision, program)
+    return program

@@ -1,0 +1,133 @@
+"""Searches for the layers that must stay in float32 for the rest to run in int8 within the accuracy budget."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from exportkit.backend import Int8Scheme
+from exportkit.errors import PassError, listing
+from exportkit.graph import interpreter
+from exportkit.graph.program import Program, module_of, operator_name
+from exportkit.stages.passes.fold_batch_norm import fold_batch_norm
+from exportkit.stages.precision import int8_layers
+from exportkit.stages.precision.calibration import calibrate
+from exportkit.stages.precision.int8_layers import Layer, Linear, around_convolutions, rounded
+from exportkit.stages.prepare.snapshot import seeded
+from exportkit.stages.verify import budget
+from exportkit.stages.verify.probes import Probe
+
+_AIM = 0.75 * budget.LIMIT  # the rest is left for inputs that the search has not seen
+_HELD_OUT_EVERY, _MAX_TRIAL_CALLS, _MAX_RANKING_CALLS = 4, 8, 2
+_LEAST_WORK = 0.1  # below this share of the multiplications, a file is int8 in name only
+
+
+class _Search:
+    def __init__(self, program: Program, graph: Graph, scheme: Int8Scheme, calls: list[list[Tensor]]) -> None:
+        self.program, self.graph, self.scheme = program, graph, scheme
+        held_out = calls[::-_HELD_OUT_EVERY] if len(calls) > 1 else []
+        known = [call for call in calls if not any(call is other for other in held_out)]
+        self.calls = [*held_out, *known][:_MAX_TRIAL_CALLS]
+        spreads = calibrate(graph, program.weights, known, int8_layers.channel_dims(graph))
+        self.ranges = int8_layers.ranges_of(spreads)
+        self.layers = int8_layers.find_layers(program, graph, spreads, scheme)
+
+    def _outputs(self, layers: Sequence[Layer]) -> list[list[Tensor]]:
+        owners = {node: layer for layer in layers for node in layer.nodes}
+        tensors = around_convolutions(layers, self.ranges)[1]
+
+        def step(node: Node, args: Any, kwargs: Any) -> Any:
+            result = owners[node].imitate(node, args, kwargs) if node in owners else node.target(*args, **kwargs)
+            return rounded(result, self.ranges[node], self.scheme) if node in tensors else result
+
+        with seeded():
+            return [interpreter.run(self.graph, self.program.weights, call, call=step) for call in self.calls]
+
+    @functools.cached_property
+    def _exact(self) -> list[list[Tensor]]:
+        return self._outputs([])
+
+    def error(self, layers: Sequence[Layer]) -> float:
+        pairs = zip(self._outputs(layers), self._exact, strict=True)
+        return max(budget.error_of(g, w) for got, want in pairs for g, w in zip(got, want, strict=True))
+
+    def _harm(self, call: list[Tensor]) -> dict[Layer, float]:
+        """Each layer's share of the outputs' squared error, to first order, all from one backward pass."""
+        owners = {node: layer for layer in self.layers for node in layer.nodes}
+        dials: list[tuple[Layer, Tensor]] = []  # how much of each channel's rounding error is let in: none
+        own: dict[Layer, float] = dict.fromkeys(self.layers, 0.0)
+
+        def step(node: Node, args: Any, kwargs: Any) -> Any:
+            exact = node.target(*args, **kwargs)
+            if not (layer := owners.get(node)):
+                return exact
+            with torch.no_grad():
+                result, is_linear = layer.imitate(node, args, kwargs), isinstance(layer, Linear)
+                if self.scheme.rounds_outputs and not is_linear:
+                    result = rounded(result, self.ranges[node], self.scheme)
+                error = result - exact
+                own[layer] += float(error.square().sum() / exact.square().sum().clamp(min=1e-30))
+            channels = exact.shape[-1:] if is_linear else (exact.shape[1], *[1] * (exact.ndim - 2))
+            dials.append((layer, torch.zeros(channels, requires_grad=True)))
+            return exact + dials[-1][1] * error
+
+        try:
+            with seeded(), torch.enable_grad():
+                outputs = interpreter.run(self.graph, self.program.weights, call, call=step)
+                terms = [(y * torch.randn_like(y)).sum() / y.detach().norm() for y in outputs if y.requires_grad]
+                torch.stack(terms).sum().backward()
+        except RuntimeError:  # the outputs have no gradient, as after an argmax
+            return own
+        harm = dict.fromkeys(self.layers, 0.0)
+        for layer, dial in dials:
+            harm[layer] += 0.0 if dial.grad is None else float(dial.grad.square().sum().nan_to_num())
+        return harm if any(harm.values()) else own
+
+    def choose(self) -> tuple[list[Layer], list[Layer], float]:
+        """The layers for int8, those for float32, and the error that results."""
+        if (error := self.error(self.layers)) <= _AIM:
+            return self.layers, [], error
+        harms = [self._harm(call) for call in self.calls[:_MAX_RANKING_CALLS]]
+        ranked = sorted(self.layers, key=lambda layer: -sum(harm[layer] for harm in harms) / layer.work)
+        without = functools.cache(lambda count: self.error(ranked[count:]))
+        count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=lambda count: without(count) <= _AIM)
+        return ranked[count:], ranked[:count], without(count)
+
+    def mark(self, layers: Sequence[Layer]) -> None:
+        steps, tensors = around_convolutions(layers, self.ranges)
+        for node in steps | tensors:
+            node.meta["range"] = self.ranges[node]
+        for node in steps:
+            node.meta["int8"] = True
+        for layer in layers:
+            layer.mark(self.program)
+
+
+def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe]) -> list[str]:
+    notes, program.int8 = fold_batch_norm(program), scheme
+    for name, method in program.methods.items():
+        calls = [probe.first_inputs(program) for probe in probes if probe.entry.name == name]
+        with seeded():
+            search = _Search(program, method.graph, scheme, calls)
+        if not search.layers:
+            message = f"{name} has no convolution or linear layer that could run in int8, outside branches and loops."
+            raise PassError(message, fix="leave precision unset.")
+        chosen, kept, error = search.choose()
+        share = sum(layer.work for layer in chosen) / max(sum(layer.work for layer in search.layers), 1)
+        if share < _LEAST_WORK:
+            raise PassError(
+                f"{name} cannot run in int8 within the accuracy budget: {1 - share:.0%} of its work needs float32.",
+                fix='calibrate on more real examples, or use precision="fp16".',
+            )
+        notes.append(f"{name}: {share:.0%} of the layers' multiplications run in int8, with an error of {error:.3f}")
+        if kept:
+            names = (module_of(node) or operator_name(node) for layer in kept for node in layer.nodes)
+            notes.append(f"kept in fp32, most harmful first: {listing(names, 12)}")
+        search.mark(chosen)
+    return notes
