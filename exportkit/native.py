@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +41,13 @@ def open_with_operators(read: Callable[[], Opened]) -> Opened:
                 raise
         importlib.import_module("torchvision")
         return read()
+
+
+def save_archive(save: Callable[[str], object], path: Path, suffix: str) -> None:
+    """torch names an archive's inner folder after the file, and given a file object, it copies all weights first."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        save(str(neutral := Path(folder, "archive" + suffix)))
+        neutral.replace(path)
 
 
 def torch_runner(find: Callable[[str], Callable[..., Any]]) -> Runner:

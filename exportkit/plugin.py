@@ -24,7 +24,14 @@ from exportkit.graph.program import (
     outputs_of,
 )
 from exportkit.graph.slices import first_failing
-from exportkit.native import open_with_operators, operator_notes, place_weights, refusing_new_assumptions, torch_runner
+from exportkit.native import (
+    open_with_operators,
+    operator_notes,
+    place_weights,
+    refusing_new_assumptions,
+    save_archive,
+    torch_runner,
+)
 from exportkit.patching import patched
 from exportkit.stages.passes.fold_batch_norm import fold_batch_norm
 
@@ -74,6 +81,7 @@ __all__ = [
     "restore_in_place",
     "retyped",
     "run_fake",
+    "save_archive",
     "schema",
     "signature_of",
     "size_oblivious",

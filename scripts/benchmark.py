@@ -1,142 +1,202 @@
-"""Times exports beside the stock tools, each in a fresh process, and the files that they write.
+"""Measures exportkit beside the stock tools, and prints the tables of docs/performance.md.
 
-Every figure is a median. The clock starts once torch is imported and the model is built, so it includes what each
-exporter imports for itself.
+Needs the `benchmark` extra and an idle machine. A rerun resumes from the results file.
 """
 
 import argparse
+import collections
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 
-MAIN_MODELS = ("resnet50", "minilm", "vit")
+import benchmark_models as models
+import benchmark_tables
+
+THREADS = 2
+EXPORTS = ("stock", "legacy", "onnx", "stock+check", "onnx+check", "bare", "torchscript", "pt2")
+SCALING = ("layers4", "layers22", "layers40")
+EXAMPLES, HELD_OUT, ROUNDS = 12, 12, 30
 
 
-def build(name):
-    """The model, a function from a batch size to its inputs, and its free dims."""
-    import timm
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    torch.manual_seed(0)
-    batch, text = {0: torch.export.Dim.AUTO}, {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
-
-    def images(n):
-        return {"pixel_values" if "/" in place and not place.startswith("timm") else "x": torch.randn(n, 3, 224, 224)}
-
-    def tokens(n):
-        return {
-            "input_ids": torch.randint(1000, 20000, (n, 128)),
-            "attention_mask": torch.ones(n, 128, dtype=torch.int64),
-        }
-
-    place, inputs, dims = {
-        "resnet50": ("timm/resnet50.a1_in1k", images, batch),
-        "minilm": ("sentence-transformers/all-MiniLM-L6-v2", tokens, text),
-        "vit": ("google/vit-base-patch16-224", images, batch),
-        "resnet18": ("timm/resnet18.a1_in1k", images, batch),
-        "distilbert": ("distilbert/distilbert-base-uncased", tokens, text),
-        "dinov2": ("facebook/dinov2-small", images, batch),
-    }[name]
-    if place.startswith("timm"):
-        model = timm.create_model(place.removeprefix("timm/"), pretrained=True)
-    else:
-        model = (
-            transformers.AutoModelForImageClassification if name == "vit" else transformers.AutoModel
-        ).from_pretrained(place)
-    return model.eval(), inputs, dict.fromkeys(inputs(1), dims)
-
-
-def export_once(name, tool, path):
-    model, inputs, shapes = build(name)
-    example, checked = inputs(2), tool.endswith("+check")
-    start = time.perf_counter()
-    if tool.startswith("stock"):
-        torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=shapes, verify=checked, verbose=False)
+def export(tool, model, example, path):
+    free = [(0,) if tensor.is_floating_point() else (0, 1) for tensor in example]
+    shapes = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in free]
+    name, _, checked = tool.partition("+")
+    if name == "stock":
+        torch.onnx.export(model, example, path, dynamic_shapes=shapes, verify=bool(checked), verbose=False)
+    elif name == "legacy":
+        names = ["x", "mask"][: len(example)]
+        axes = {key: list(dims) for key, dims in zip(names, free, strict=True)}
+        torch.onnx.export(model, example, path, dynamo=False, input_names=names, dynamic_axes=axes)
+    elif name == "bare":
+        torch.save(torch.export.export(model, example, dynamic_shapes=shapes).state_dict, path)
     else:
         import exportkit
 
-        exportkit.export(model, kwargs=example, backend=tool.removesuffix("+check"), path=path, verify=checked)
-    return time.perf_counter() - start
+        exportkit.export(model, example, backend=name, path=path, verify=bool(checked))
+
+
+def private_bytes(process):
+    """Resident memory without mapped files, which the system can drop at any time."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def forked(function, *arguments):
+    """Runs in a copy of this process. Gives its seconds, its result and its extra peak memory; None if it fails."""
+    ours, theirs = multiprocessing.Pipe()
+
+    def run():
+        torch.set_num_threads(THREADS)
+        start = time.perf_counter()
+        result = function(*arguments)
+        theirs.send({"seconds": time.perf_counter() - start, "result": result})
+
+    before = peak = private_bytes(psutil.Process())
+    (child := multiprocessing.get_context("fork").Process(target=run)).start()
+    watched = psutil.Process(child.pid)
+    while not ours.poll(0.02) and child.is_alive():
+        peak = max(peak, private_bytes(watched))
+    outcome = ours.recv() | {"memory": peak - before} if ours.poll() else None
+    child.join()
+    return outcome
 
 
 def interleaved(calls, rounds):
     """The median seconds of each call, taken in turns so that drift hits all alike."""
-    times = [[] for _ in calls]
+    times = {name: [] for name in calls}
     for number in range(rounds + 3):
-        for call, taken in list(zip(calls, times, strict=True))[:: (-1) ** number]:
+        for name in list(calls)[:: (-1) ** number]:
             start = time.perf_counter()
-            call()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[3:]) for taken in times]
+            calls[name]()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(taken[3:]) for name, taken in times.items()}
 
 
-def latencies(name, stock, ours, rounds):
-    """Batch 1: the stock file and ours in plain onnxruntime, then ours through `load(devices=[...])`."""
+def in_onnxruntime(path, call, profile=None):
+    """The session, and a function that runs it on the call."""
     import onnxruntime
 
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or each session slows the next
+    options.enable_profiling, options.profile_file_prefix = bool(profile), str(profile)
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {port.name: tensor.numpy() for port, tensor in zip(session.get_inputs(), call, strict=True)}
+    return session, lambda: session.run(None, feed)
+
+
+def share_of_products(path, call):
+    """The part of a file's time that its matrix products and convolutions take, by onnxruntime's profiler."""
+    session, run = in_onnxruntime(path, call, path.with_name("profile"))
+    for _ in range(5):
+        run()
+    events = json.loads(Path(session.end_profiling()).read_bytes())
+    warm, times = [event["ts"] for event in events if event["name"] == "model_run"][1], collections.Counter()
+    for event in (event for event in events if event["name"].endswith("kernel_time") and event["ts"] >= warm):
+        times[any(word in event["args"]["op_name"] for word in ("MatMul", "Gemm", "Conv"))] += event["dur"]
+    return times[True] / times.total()
+
+
+def export_variant(model, examples, path):
+    import exportkit
+    from exportkit_onnx import OnnxOptions
+
+    settings = {"precision": "int8"} if path.stem == "int8" else {"options": OnnxOptions(fuse=True)}
+    return exportkit.export(model, examples=examples, path=path, **settings).report.changed
+
+
+def run_files(model, calls, folder, rounds):
     import exportkit
 
-    call = build(name)[1](1)
-    feed = {key: tensor.numpy() for key, tensor in call.items()}
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or each session slows the next
-    sessions = [
-        onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]) for path in (stock, ours)
-    ]
-    artifact = exportkit.load(ours, devices=["cpu"])
-    return interleaved([*(lambda s=s: s.run(None, feed) for s in sessions), lambda: artifact(**call)], int(rounds))
+    files = {name: folder / f"{name}.onnx" for name in ("onnx", "fused", "int8") if (folder / f"{name}.onnx").exists()}
+    result = {"products": share_of_products(folder / "stock.onnx", calls[0])}
+    loaded = {name: exportkit.load(path, "cpu") for name, path in files.items()}
+    timed = {name: lambda artifact=artifact: artifact(*calls[0]) for name, artifact in loaded.items()}
+    result["latency"] = interleaved(timed | {"stock": in_onnxruntime(folder / "stock.onnx", calls[0])[1]}, rounds)
+    if "int8" in loaded:
+        with torch.no_grad():
+            pairs = [(loaded["int8"](*call).flatten(), model(*call).flatten()) for call in calls]
+        result["cosine"] = min(torch.cosine_similarity(*pair, 0).item() for pair in pairs)
+    return result
 
 
-def fresh(*arguments):
-    done = subprocess.run([sys.executable, __file__, "--step", *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+def measure(name, repeats):
+    """In a new process, which builds the model and then stays as it is: each export runs in a fork of it."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # a process that has used threads cannot fork
+    model, examples = models.build(name), models.inputs(name, EXAMPLES)
+    large = (weights := sum(weight.nbytes for weight in model.parameters())) > 2e9
+    tools, example = EXPORTS[:3:2] if name in SCALING else EXPORTS, models.batch_of(examples[:2])
+    runs = {tool: [] for tool in tools}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for tool in tools * (1 if large else repeats):
+            with tempfile.TemporaryDirectory() as scratch:
+                path = (folder if tool in ("stock", "onnx") else Path(scratch)) / f"{tool}.onnx"
+                runs[tool].append(forked(export, tool, model, example, path))
+        result = {"weights": weights, "exports": runs}
+        if name not in SCALING:
+            if name not in models.CONVOLUTIONAL and not large:
+                forked(export_variant, model, [example], folder / "fused.onnx")
+            result["int8"] = forked(export_variant, model, examples[: 4 if large else None], folder / "int8.onnx")
+            calls = models.inputs(name, HELD_OUT, held_out=True)
+            result |= forked(run_files, model, calls, folder, 2000 if name == "tiny" else ROUNDS)["result"]
+    return result
 
 
-def show(title, heads, rows):
-    """Each row holds a baseline and a figure to set against it, then any others."""
-    print(f"\n{title}\n\n| Model | {' | '.join(heads)} | Ratio |\n{'|---' * (len(heads) + 2)}|")
-    for name, row in rows.items():
-        print(f"| {name} | {' | '.join(f'{value:.3g}' for value in row)} | {row[1] / row[0]:.2f} |")
-    mean = statistics.geometric_mean(row[1] / row[0] for row in rows.values())
-    print(f"| geometric mean |{' |' * len(heads)} {mean:.2f} |")
+def overheads():
+    """Seconds that `load` adds to a call of each runtime, and that the commands without torch take."""
+    import exportkit
+
+    torch.set_num_threads(THREADS)
+    x, result = torch.randn(1, 8), {}
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        for backend, suffix in (("onnx", ".onnx"), ("torchscript", ".pt"), ("pt2", ".pt2")):
+            path = exportkit.export(torch.nn.Linear(8, 8), x, path=Path(folder, "model" + suffix)).path
+            artifact = exportkit.load(path, "cpu")
+            if backend == "onnx":
+                native = in_onnxruntime(path, [x])[1]
+            else:
+                module = torch.jit.load(path) if backend == "torchscript" else torch.export.load(path).module()
+                native = lambda module=module: module(x)  # noqa: E731
+            times = interleaved({"load": lambda artifact=artifact: artifact(x), "native": native}, 5000)
+            result[f"load(...)(x), {backend}"] = times["load"] - times["native"]
+        commands = {
+            "import exportkit": ["-c", "import exportkit"],
+            "exportkit --help": ["-m", "exportkit", "--help"],
+            "exportkit inspect": ["-m", "exportkit", "inspect", path],
+        }
+        start = lambda words: lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True)  # noqa: E731
+        return result | interleaved({name: start(words) for name, words in commands.items()}, 7)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MAIN_MODELS)
+    parser.add_argument("names", nargs="*", default=["overheads", *SCALING, *models.TUNED, *models.UNSEEN])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--checked", action="store_true", help="also time both exporters with their checks on")
-    parser.add_argument("--step", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--results", type=Path, default=Path("out/benchmark.json"))
     options = parser.parse_args()
-    if options.step:
-        warnings.simplefilter("ignore")
-        print(json.dumps({"export": export_once, "latency": latencies}[options.step[0]](*options.step[1:])))
-        return
-    exports, checked, files = {}, {}, {}
-    for name in options.models:
-        with tempfile.TemporaryDirectory() as folder:
-            tools = ["stock", "onnx", *["stock+check", "onnx+check"] * options.checked]
-            paths = {tool: Path(folder, f"{tool}.onnx") for tool in tools}
-            runs = [[fresh("export", name, tool, paths[tool]) for tool in tools] for _ in range(options.repeats)]
-            medians = list(map(statistics.median, zip(*runs, strict=True)))
-            exports[name], checked[name] = medians[:2], medians[2:]
-            files[name] = [1000 * seconds for seconds in fresh("latency", name, paths["stock"], paths["onnx"], 40)]
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    show("Export to ONNX, unchecked (s)", ["torch.onnx.export", "exportkit"], exports)
-    if options.checked:
-        show("Export to ONNX, checked (s)", ["torch.onnx.export(verify=True)", "exportkit"], checked)
-    show("Latency at batch 1 (ms)", ["Stock file", "Our file", "Our file through `load`"], files)
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(options.results.read_bytes()) if options.results.exists() else {}
+    for name in (name for name in options.names if name not in results):
+        print(f"measuring {name}", file=sys.stderr)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            task = pool.submit(overheads) if name == "overheads" else pool.submit(measure, name, options.repeats)
+            results[name] = task.result()
+        options.results.write_text(json.dumps(results))
+    print(f"torch {torch.__version__}, {THREADS} threads")
+    benchmark_tables.show({name: results[name] for name in options.names})
 
 
 if __name__ == "__main__":

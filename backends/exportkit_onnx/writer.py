@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +36,15 @@ def _field(message: Any, name: str, length: int) -> bytes:
 
 
 def _write_external(model: onnx.ModelProto, weights: dict[str, torch.Tensor], path: Path) -> Path:
-    digest, offsets, unnamed = hashlib.sha256(), {}, path.with_name(path.name + ".data")
+    digest, offsets, unnamed = 0, {}, path.with_name(path.name + ".data")
     with unnamed.open("wb") as file:
         for name, tensor in weights.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets[name] = file.tell()
             file.write(data := _bytes_of(tensor))
-            digest.update(data)
+            digest = zlib.crc32(data, digest)
     # Named by its content, so that a new export never overwrites the weights of the file that is still in place.
-    side = unnamed.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:8]}.data"))
+    side = unnamed.replace(path.with_name(f"{path.name}.{digest:08x}.data"))
     for name, tensor in weights.items():
         header = _header(name, tensor)
         header.data_location = onnx.TensorProto.EXTERNAL

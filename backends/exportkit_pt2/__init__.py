@@ -25,10 +25,11 @@ class Pt2Backend(Backend):
     runs_on_torch = True
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
+        from exportkit_pt2.saving import save
+
         for graph in program.graphs():
             plugin.restore_in_place(graph)
-        with path.open("wb") as file:  # a file object keeps the path out of the archive
-            torch.export.save(program.exported_program(), file)
+        plugin.save_archive(lambda file: save(program.exported_program(), file), path, self.suffix)
         return Lowered(notes=plugin.operator_notes(program))
 
     def load(self, path: Path, device: torch.device) -> Runner:

@@ -26,8 +26,7 @@ class TorchScriptBackend(Backend):
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
         notes = plugin.operator_notes(program)
-        with path.open("wb") as file:  # a file object keeps the path out of the archive
-            torch.jit.save(build_module(program), file)
+        plugin.save_archive(build_module(program).save, path, self.suffix)
         return Lowered(notes=notes)
 
     def load(self, path: Path, device: torch.device) -> Runner:

@@ -19,6 +19,7 @@ from exportkit import _torch
 
 MISSING: Any = object()
 _MAX_DEPTH, _MAX_ITEMS = 5, 10_000
+_LEAVES = (bool, int, float, str, type(None), torch.Tensor, type)
 _TABLES = ("_parameters", "_buffers", "_modules")
 # Objects from these packages are machinery that other threads may be using, not a model's state.
 _FOREIGN = sys.stdlib_module_names - {"__main__"} | {
@@ -76,7 +77,7 @@ class Snapshot:
                 self._remember(path, vars(module), 0)
 
     def _remember(self, path: str, value: Any, depth: int) -> None:
-        if isinstance(value, (bool, int, float, str, type(None), torch.Tensor, type)) or depth > _MAX_DEPTH:
+        if isinstance(value, _LEAVES) or depth > _MAX_DEPTH:
             return
         if id(value) in self._seen or self._skip(value):
             return
@@ -87,7 +88,8 @@ class Snapshot:
             if not isinstance(value, tuple):
                 self.holders.append((path, value, _contents(value)))
             for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-                self._remember(path if depth == 0 and key in _TABLES else _join(path, key), member, depth + 1)
+                if not isinstance(member, _LEAVES):
+                    self._remember(path if depth == 0 and key in _TABLES else _join(path, key), member, depth + 1)
         elif isinstance(value, nn.Module):  # kept in a plain list, so named_modules() misses it
             self._remember(path, vars(value), 0)
         elif type(value).__module__.partition(".")[0] not in _FOREIGN and hasattr(value, "__dict__"):
