@@ -30,12 +30,12 @@ class Target:
     def of(cls, backend: Backend, path: Path | None, options: Any, precision: Any, verify: Verify | None) -> Target:
         """From the user's arguments, which are checked."""
         if fix := backend.missing():
-            raise InputError(f"The {backend.name} backend cannot be used on this machine yet.", fix=fix)
+            raise InputError(f"The {backend.name} backend cannot be used here yet: {fix}")
         return cls(backend, path, checked_options(backend, options), precisions.checked(precision, backend), verify)
 
 
 def build(captured: Captured, target: Target) -> Artifact:
-    """Two failures call for another capture: free dims that the backend cannot keep, and code that acts up when traced."""
+    """Captures again if the backend cannot keep the default dims free, or the model acts up when traced."""
     try:
         return _build(captured, target)
     except NeedsFixedSizes as error:

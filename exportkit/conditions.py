@@ -43,7 +43,10 @@ def evaluate(expr: Expr, sizes: Sizes) -> Any:
         return expr
     if expr[0] == "size":
         return sizes[expr[1:]]
-    return OPERATORS[expr[0]](*(evaluate(part, sizes) for part in expr[1:]))
+    operands = [evaluate(part, sizes) for part in expr[1:]]
+    if expr[0] in ("pow", "mul"):  # as floats they overflow, where a damaged manifest's integers would fill the memory
+        OPERATORS[expr[0]](*map(float, operands))
+    return OPERATORS[expr[0]](*operands)
 
 
 def from_json(text: str) -> Expr:

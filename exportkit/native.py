@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import importlib.util
+import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +22,7 @@ from exportkit.errors import NeedsFixedSizes
 from exportkit.graph.program import Method, Program, inputs_of
 
 Opened = TypeVar("Opened")
+_PER_NODE, _OVERHEAD = 8 << 10, 1 << 20  # generous bounds on an archive's bytes besides its weights
 
 
 def operator_notes(program: Program) -> list[str]:
@@ -43,10 +47,17 @@ def open_with_operators(read: Callable[[], Opened]) -> Opened:
         return read()
 
 
-def save_archive(save: Callable[[str], object], path: Path, suffix: str) -> None:
+def save_archive(save: Callable[[str], object], program: Program, path: Path, suffix: str) -> None:
     """torch names an archive's inner folder after the file, and given a file object, it copies all weights first."""
+    size = sum(weight.nbytes for weight in program.used_weights().values()) + _PER_NODE * len(list(program.nodes()))
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        save(str(neutral := Path(folder, "archive" + suffix)))
+        with (neutral := Path(folder, "archive" + suffix)).open("wb") as file:
+            # torch aborts the process when a write fails, so the space is tried first.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size + _OVERHEAD)
+            elif shutil.disk_usage(folder).free < size + _OVERHEAD:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        save(str(neutral))
         neutral.replace(path)
 
 

@@ -1,6 +1,6 @@
 """The public API for backends. The built-in ones use nothing else of exportkit."""
 
-from exportkit._torch import expression, retyped, run_fake, schema, size_oblivious
+from exportkit._torch import compile_script, expression, load_script, retyped, run_fake, schema, size_oblivious
 from exportkit.artifact.manifest import Port, Signature
 from exportkit.artifact.replica import resolve_device
 from exportkit.backend import Backend, Int8Scheme, Lowered, Runner
@@ -53,6 +53,7 @@ __all__ = [
     "arguments",
     "branch",
     "brief",
+    "compile_script",
     "current_device",
     "decompose",
     "describe",
@@ -63,6 +64,7 @@ __all__ = [
     "is_random",
     "library_rules",
     "line_of",
+    "load_script",
     "log",
     "loop",
     "module_of",

@@ -37,7 +37,7 @@ def parse(text: str, folder: Path = Path()) -> Source:
 
 def _library(name: str) -> Any:
     if not importlib.util.find_spec(name):
-        raise InputError(f"{name} is not installed.", fix=f"pip install {name}")
+        raise InputError(f"{name} is not installed: pip install {name}")
     return importlib.import_module(name)
 
 

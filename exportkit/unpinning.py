@@ -15,16 +15,17 @@ from exportkit import _torch, console, structure
 from exportkit.artifact.loaded import PathLike, as_path
 from exportkit.artifact.manifest import manifest_path
 from exportkit.artifact.report import Check, Report, Status
-from exportkit.errors import ArtifactError, InputError, VerifyError, brief
+from exportkit.errors import ArtifactError, InputError, brief
 from exportkit.native import open_with_operators
 from exportkit.stages import commit
 from exportkit.stages.passes.lift_devices import HOST_OPERANDS
 from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import simulation
+from exportkit.stages.verify.checker import is_out_of_memory
 from exportkit.stages.verify.compare import compare
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.reference import full_float32
-from exportkit.stages.verify.stage import devices_to_check, is_out_of_memory
+from exportkit.stages.verify.stage import devices_to_check
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -109,7 +110,7 @@ def _read(source: Path) -> tuple[Any, dict[str, Any]]:
                 for key, name in names.items()
                 if key.startswith("extra/")
             }
-        return open_with_operators(lambda: torch.jit.load(source, map_location="cpu")), extra
+        return open_with_operators(lambda: _torch.load_script(source, map_location="cpu")), extra
     except (OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
         raise ArtifactError(f"{source} cannot be read as TorchScript: {brief(error)}") from error
 
@@ -132,7 +133,7 @@ def _on_host(source: Path) -> Any:
                 data = re.sub(rb'device\("cuda[^"]*"', b'device("cpu"', data).replace(b"torch.cuda(", b"torch.cpu(")
             new.writestr(name, data)
     buffer.seek(0)
-    return torch.jit.load(buffer, map_location="cpu")
+    return _torch.load_script(buffer, map_location="cpu")
 
 
 def _call(module: Any, method: str, inputs: Any, device: Any) -> list[torch.Tensor]:
@@ -162,15 +163,12 @@ def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report:
             report.checks.append(Check(method, simulation.LABEL, "not run", "a new process cannot open the file"))
         for device in devices_to_check(Verify()):
             try:
-                got = _call(torch.jit.load(result, map_location=device), method, inputs, device)
+                got = _call(_torch.load_script(result, map_location=device), method, inputs, device)
                 report.checks.append(_verdict(method, str(device), got, want))
             except Exception as error:
                 status: Status = "not run" if is_out_of_memory(error, device) else "failed"
                 report.checks.append(Check(method, str(device), status, brief(error)))
-    if failed := next((check for check in report.checks if check.status == "failed"), None):
-        failure = VerifyError(f"The rewritten file is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
-        failure.report = report
-        raise failure
+    report.raise_if_failed("The rewritten file")
 
 
 def unpin(source: PathLike, destination: PathLike, inputs: Any = None) -> Report:
@@ -198,7 +196,7 @@ def unpin(source: PathLike, destination: PathLike, inputs: Any = None) -> Report
                 ]
         with commit.staging(new) as staged:
             with staged.open("wb") as file:
-                torch.jit.save(module, file, _extra_files=extra)
+                _torch.save_script(module, file, _extra_files=extra)
             _refuse_leftovers(staged)
             if calls:
                 _check(old, staged, calls, report)

@@ -168,7 +168,11 @@ def overheads():
             if backend == "onnx":
                 native = in_onnxruntime(path, [x])[1]
             else:
-                module = torch.jit.load(path) if backend == "torchscript" else torch.export.load(path).module()
+                module = (
+                    torch.jit._serialization.load(path)
+                    if backend == "torchscript"
+                    else torch.export.load(path).module()
+                )
                 native = lambda module=module: module(x)  # noqa: E731
             times = interleaved({"load": lambda artifact=artifact: artifact(x), "native": native}, 5000)
             result[f"load(...)(x), {backend}"] = times["load"] - times["native"]

@@ -25,7 +25,7 @@ VERDICTS = ("right", "refused", "crashed", "wrong")
 def open_natively(path):
     """The file as a deployment runs it: flat tensors in and out."""
     if path.suffix != ".onnx":
-        module = torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
+        module = torch.jit._serialization.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
         return lambda inputs: tensors_of(module(*inputs))
     onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()

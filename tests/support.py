@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import onnx
 import onnxruntime
@@ -13,6 +14,14 @@ from torch import nn
 import exportkit
 from exportkit.structure import tensors_of
 
+# torch.jit's functions, which newer torch has only under these names.
+jit = SimpleNamespace(
+    load=torch.jit._serialization.load,
+    save=torch.jit._serialization.save,
+    script=torch.jit._script.script,
+    trace=torch.jit._trace.trace,
+    trace_module=torch.jit._trace.trace_module,
+)
 BACKENDS = ("onnx", "torchscript", "pt2")
 SUFFIX = {"tensorrt": ".engine", "aoti": ".pt2", "onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2"}
 
@@ -63,9 +72,7 @@ def natively(path, device="cpu"):
             map(torch.as_tensor, session.run(None, {n: t.numpy() for n, t in zip(names, flat, strict=True)}))
         )
     module = (
-        torch.jit.load(path, map_location=device)
-        if path.suffix == ".pt"
-        else torch.export.load(path).module().to(device)
+        jit.load(path, map_location=device) if path.suffix == ".pt" else torch.export.load(path).module().to(device)
     )
     return lambda *flat: tensors_of(module(*flat))
 

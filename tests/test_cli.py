@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import exportkit
 from exportkit import cli, specs
-from support import Net, assert_same
+from support import Net, assert_same, jit
 
 MODEL = """
 import torch
@@ -88,7 +88,7 @@ def test_bench_and_auto(run, tmp_path):
 
 
 def test_unpin_and_doctor(run):
-    torch.jit.trace(Net(lambda s, x: s.a(x) + torch.ones(6)), torch.ones(2, 6)).save("old.pt")
+    jit.trace(Net(lambda s, x: s.a(x) + torch.ones(6)), torch.ones(2, 6)).save("old.pt")
     assert "passed" in run("unpin", "old.pt", "new.pt", "-i", "float32[2,6]")
     assert all(f"{name} " in run("doctor") for name in ("onnx", "aoti", "tensorrt", "torchscript", "pt2"))
 

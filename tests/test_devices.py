@@ -4,7 +4,7 @@ from torch import nn
 
 import exportkit
 from exportkit.stages.verify import simulation
-from support import Net, assert_same, check, contents, convnet, mlp, natively, python, rows
+from support import Net, assert_same, check, contents, convnet, jit, mlp, natively, python, rows
 
 Tensor = torch.cuda.FloatTensor
 HARD_CODED = {
@@ -102,7 +102,7 @@ def test_simulator_catches_a_stock_pinned_trace(tmp_path):
         (lambda s, x: s.a(x), False),
     ]:
         model = Net(function)
-        torch.jit.trace(model, x).save(tmp_path / "stock.pt")
+        jit.trace(model, x).save(tmp_path / "stock.pt")
         (result,) = simulation.run("torchscript", tmp_path / "stock.pt", [("forward", [x])])
         assert "Expected all tensors to be on the same device" in result if pinned else torch.equal(result[0], model(x))
 

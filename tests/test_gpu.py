@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import exportkit
-from support import Net, assert_same, convnet, rows
+from support import Net, assert_same, convnet, jit, rows
 from test_devices import HARD_CODED, uses_devices
 
 pytestmark = pytest.mark.gpu
@@ -64,6 +64,6 @@ def test_split_over_gpus(backend):
 
 def test_unpin_a_real_trace(tmp_path):
     model, x = Net(lambda s, x: s.a(x) + torch.arange(6, device=x.device)).cuda(), torch.randn(2, 6)
-    torch.jit.trace(model, x.cuda()).save(tmp_path / "pinned.pt")
+    jit.trace(model, x.cuda()).save(tmp_path / "pinned.pt")
     assert exportkit.unpin(tmp_path / "pinned.pt", tmp_path / "free.pt", x).status == "passed"
-    assert_same(torch.jit.load(tmp_path / "free.pt", map_location="cpu")(x), model.cpu()(x))
+    assert_same(jit.load(tmp_path / "free.pt", map_location="cpu")(x), model.cpu()(x))

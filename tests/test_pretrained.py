@@ -23,7 +23,7 @@ if path.endswith(".onnx"):
     names = [port.name for port in session.get_inputs()]
     run = lambda *xs: list(map(torch.from_numpy, session.run(None, {n: x.numpy() for n, x in zip(names, xs)})))
 else:
-    run = torch.jit.load(path) if path.endswith(".pt") else torch.export.load(path).module()
+    run = torch.jit._serialization.load(path) if path.endswith(".pt") else torch.export.load(path).module()
 for inputs, want in cases:
     got = run(*inputs)
     torch.testing.assert_close([got] if torch.is_tensor(got) else list(got), want, rtol=1e-4, atol=1e-4)

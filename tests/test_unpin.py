@@ -6,7 +6,7 @@ from torch import nn
 
 import exportkit
 from exportkit.stages.verify import simulation
-from support import Net, assert_same, contents
+from support import Net, assert_same, contents, jit
 
 
 class Offsets(nn.Module):
@@ -32,7 +32,7 @@ INPUTS = {"forward": (torch.randn(2, 6),), "summarise": (torch.randn(3, 2, 6), t
 
 def pin(traced, path):
     """What tracing on cuda:0 writes, made without a GPU."""
-    torch.jit.save(traced, cpu := path.with_name("cpu.pt"), _extra_files={"labels.txt": "cat", "raw": b"\xff\0"})
+    jit.save(traced, cpu := path.with_name("cpu.pt"), _extra_files={"labels.txt": "cat", "raw": b"\xff\0"})
     with zipfile.ZipFile(cpu) as old, zipfile.ZipFile(path, "w") as new:
         for name in old.namelist():
             data = old.read(name).replace(b'torch.device("cpu")', b'torch.device("cuda:0")')
@@ -42,23 +42,23 @@ def pin(traced, path):
 
 def test_all_methods_and_submodules_follow_map_location(tmp_path):
     model = Model().eval()
-    source = pin(torch.jit.trace_module(model, INPUTS), tmp_path / "pinned.pt")
+    source = pin(jit.trace_module(model, INPUTS), tmp_path / "pinned.pt")
     before = source.read_bytes()
     with pytest.raises((RuntimeError, AssertionError), match=r"(?i)cuda|nvidia|same device"):
-        torch.jit.load(source, map_location="cpu")(*INPUTS["forward"])
+        jit.load(source, map_location="cpu")(*INPUTS["forward"])
     assert "same device" in simulation.run("torchscript", source, [("forward", INPUTS["forward"])])[0]
 
     report = exportkit.unpin(source, tmp_path / "free.pt", INPUTS)
     assert report.status == "passed" and "cuda:0 in offsets.forward" in report.lifted
     assert source.read_bytes() == before and b'device("cuda' not in contents(tmp_path / "free.pt")
     extra = {"labels.txt": "", "raw": ""}
-    free, x = torch.jit.load(tmp_path / "free.pt", map_location="cpu", _extra_files=extra), torch.randn(5, 6)
+    free, x = jit.load(tmp_path / "free.pt", map_location="cpu", _extra_files=extra), torch.randn(5, 6)
     assert extra == {"labels.txt": b"cat", "raw": b"\xff\0"}
     assert_same(
         [free(x), free.offsets(x), free.summarise(*INPUTS["summarise"])],
         [model(x), model.offsets(x), model.summarise(*INPUTS["summarise"])],
     )
-    assert torch.jit.load(tmp_path / "free.pt", map_location="meta")(x.to("meta")).is_meta
+    assert jit.load(tmp_path / "free.pt", map_location="meta")(x.to("meta")).is_meta
 
 
 def test_scripted_cuda_calls_and_a_cpu_trace(tmp_path):
@@ -67,7 +67,7 @@ def test_scripted_cuda_calls_and_a_cpu_trace(tmp_path):
             return x.cuda() + 1 if bool(x.sum() > 0) else x.to("cuda:1") - 1
 
     x = torch.ones(2, 6)
-    for number, module in enumerate([torch.jit.script(Scripted()), torch.jit.trace(Offsets(), x)]):
+    for number, module in enumerate([jit.script(Scripted()), jit.trace(Offsets(), x)]):
         module.save(tmp_path / "old.pt")
         assert exportkit.unpin(tmp_path / "old.pt", tmp_path / "new.pt").status == "not run"
         (result,) = simulation.run("torchscript", tmp_path / "new.pt", [("forward", [x])])
@@ -75,7 +75,7 @@ def test_scripted_cuda_calls_and_a_cpu_trace(tmp_path):
 
 
 def test_a_failed_check_leaves_no_file(tmp_path, monkeypatch):
-    source = pin(torch.jit.trace(Net(lambda s, x: x + torch.ones(6)), torch.ones(2, 6)), tmp_path / "pinned.pt")
+    source = pin(jit.trace(Net(lambda s, x: x + torch.ones(6)), torch.ones(2, 6)), tmp_path / "pinned.pt")
     with pytest.raises(exportkit.InputError, match="itself fails"):
         exportkit.unpin(source, tmp_path / "new.pt", torch.ones(2, 5))
     monkeypatch.setattr("exportkit.unpinning._rewrite", lambda *_: [])

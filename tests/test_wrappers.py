@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import exportkit
-from support import BACKENDS, Net, assert_same, check, contents, convnet, mlp, rows
+from support import BACKENDS, Net, assert_same, check, contents, convnet, jit, mlp, rows
 
 IMAGES = {"shape": (3, 8, 8)}
 WRAPPERS = {
@@ -59,7 +59,7 @@ def test_stock_trace_fails_on_scatter_and_export_does_not(scattering, tmp_path):
     net = convnet()
     model = scattering(net).eval()
     with pytest.raises(RuntimeError, match="Could not export Python function call 'Scatter'"):
-        torch.jit.save(torch.jit.trace(model, rows(4, **IMAGES)[0], check_trace=False), tmp_path / "stock.pt")
+        jit.save(jit.trace(model, rows(4, **IMAGES)[0], check_trace=False), tmp_path / "stock.pt")
     check(model, rows(4, **IMAGES), rows(1, 7, **IMAGES), net)
 
 
@@ -69,7 +69,7 @@ def test_only_the_encoder_is_wrapped(scattering):
     plain = copy.deepcopy(agent)
     agent.eyes = scattering(eyes)
     *_, scripted, _ = check(agent, rows(4, **IMAGES), rows(1, 3, **IMAGES), plain)
-    assert "eyes.0.weight" in torch.jit.load(scripted.path).state_dict()
+    assert "eyes.0.weight" in jit.load(scripted.path).state_dict()
 
 
 def test_wrapper_that_changes_the_maths_is_refused(scattering):
@@ -106,7 +106,7 @@ def test_getattr_that_recurses_for_ever(scattering):
 def test_real_submodule_named_module_keeps_its_name():
     model = nn.DataParallel(Net(lambda s, x: s.module(x), module=nn.Linear(6, 2)))
     artifact = exportkit.export(model, torch.randn(2, 6), backend="torchscript")
-    assert set(torch.jit.load(artifact.path).state_dict()) == {"module.weight", "module.bias"}
+    assert set(jit.load(artifact.path).state_dict()) == {"module.weight", "module.bias"}
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -32,20 +32,11 @@ WIDER = {
     **dict.fromkeys(HALVES, (torch.float32,)),
 }
 # What stays in bfloat16 for a runtime that has the kernels. TensorRT takes a Conv so even before opset 22 allows it.
-ALLOWED_IN_BFLOAT16 = {
-    "MatMul",
-    "Gemm",
-    "Conv",
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Relu",
-    "Sigmoid",
-    "Tanh",
-    "Softmax",
-    "Where",
-}
+ALLOWED_IN_BFLOAT16 = set(
+    """
+    MatMul Gemm Conv Add Sub Mul Div Relu Sigmoid Tanh Softmax Where
+    """.split()
+)
 
 
 @functools.cache

@@ -113,11 +113,11 @@ def build_model(
             weights[f"{node.target}/weight"], node.target = weights[str(node.target)], f"{node.target}/weight"
     translator.finish(translator.graph(method.graph, weights, inputs), [port.name for port in signature.outputs])
 
-    translator.finish(list(translator.assertions.values()), list(translator.assertions))
+    translator.finish(list(translator.guards.as_outputs.values()), list(translator.guards.as_outputs))
     ranks = [node.meta["val"].ndim for node in outputs_of(method.graph)]
     graph = helper.make_graph(builder.nodes, "main", ports, list(map(_port_info, signature.outputs, ranks)))
     graph.output.extend(
-        helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in translator.assertions
+        helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in translator.guards.as_outputs
     )
     imports = [
         helper.make_opsetid(domain, version) for domain, version in {"": dtypes.OPSET, **builder.domains}.items()

@@ -19,6 +19,7 @@ from exportkit import plugin
 from exportkit.plugin import LowerError, NeedsFixedSizes, inputs_of, outputs_of
 from exportkit_onnx import dtypes, operators, registry
 from exportkit_onnx.builder import Builder, NoKernel, Value
+from exportkit_onnx.guards import Guards
 from exportkit_onnx.operators.complex import Complex
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ _NUMBERS: dict[Any, torch.dtype] = {torch.SymInt: torch.int64, torch.SymFloat: t
 _NUMBERS |= {int: torch.int64, float: torch.float64, bool: torch.bool}
 _MAX_NEW_CONSTANT = 1 << 16
 _MAX_DEPTH = 24
-_CHEAP_TO_COPY = 1 << 18  # elements
-_KEEPS_DTYPE = ("MatMul", "Gemm", "LayerNormalization", "Add", "Mul", "Softmax", "Sigmoid", "Tanh", "Resize", "Reshape")
 
 
 class Unsupported(Exception):
@@ -57,9 +56,8 @@ class Translator:
     def __init__(self, options: OnnxOptions, dialect: Dialect) -> None:
         self.builder, self.options = Builder(dialect), options
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations
-        self.assertions: dict[str, Value] = {}  # by message, where they become outputs
         self.int8 = Int8Marks()
-        self._checks: list[Value] = []
+        self.guards = Guards(self.builder, self.int8.ranges)
         self._decompositions: dict[Any, Any] = {}
         self._rewriting: list[Any] = []
         self._named: dict[int, tuple[torch.Tensor, str]] = {}
@@ -110,7 +108,7 @@ class Translator:
         if node.target is plugin.current_device:
             return None
         if node.target in plugin.ASSERTIONS:
-            return self._require(*args)
+            return self.guards.require(args[0], args[1])
         if node.target is plugin.branch:
             return self._branch(node, weights, *args)
         if node.target is plugin.loop:
@@ -190,51 +188,11 @@ class Translator:
         number.is_number = True
         return number
 
-    def _require(self, condition: Any, message: str) -> None:
-        """ONNX has no assertion. An impossible Reshape raises, with the node's name as the message."""
-        builder = self.builder
-        if isinstance(condition, Value) or not condition:
-            holds = builder.typed(self.as_value(condition), torch.bool)
-            if builder.dialect.checks_as_outputs and len(builder.shared.maps) == 1:
-                self.assertions[f"{message} ({len(self.assertions) + 1})"] = builder.reshape(holds, [])
-                return
-            size = builder.Where(
-                holds if holds.shape == () else builder.reshape(holds, []), builder.constant([1]), builder.constant([2])
-            )
-            zero, count = builder.fresh("check"), len(builder.nodes)
-            label = message if not any(other.name == message for other in builder.nodes) else f"{message} ({count})"
-            builder.nodes.append(helper.make_node("Reshape", [builder.constant([0]).name, size.name], [zero], label))
-            self._checks.append(Value(builder, zero, torch.int64))
-
-    def _gated(self, value: Value) -> Value:
-        builder = self.builder
-        return builder.reshape(value, builder.Shape(value) + functools.reduce(operator.add, self._checks))
-
-    def _gate_operand(self, output: Value) -> bool:
-        """A Reshape is free inside the graph and a copy at its end, so the checks go before the last step."""
-        nodes = self.builder.nodes
-        last = next((node for node in reversed(nodes) if output.name in node.output), None)
-        if last is None or last.op_type not in _KEEPS_DTYPE or len(self.builder.shared.maps) > 1:
-            return False
-        if any(output.name in node.input or node.op_type in ("If", "Loop") for node in nodes):
-            return False
-        nodes.remove(last)
-        gated = self._gated(Value(self.builder, last.input[0], output.dtype))
-        if last.input[0] in self.int8.ranges:
-            self.int8.ranges[gated.name] = self.int8.ranges[last.input[0]]
-        last.input[0] = gated.name
-        nodes.append(last)
-        return True
-
     def finish(self, results: Sequence[Any], names: Sequence[str]) -> list[Value]:
-        """Name the outputs. One is made to depend on the checks, or an optimiser would drop them."""
+        """Name the outputs."""
         builder = self.builder
         outputs = [value.packed() if isinstance(value, Complex) else value for value in self.as_value(results)]
-        if self._checks:
-            cheapest = min(range(len(outputs)), key=lambda index: _cost(outputs[index]))
-            if not (_cost(outputs[cheapest]) > _CHEAP_TO_COPY and self._gate_operand(outputs[cheapest])):
-                outputs[cheapest] = self._gated(outputs[cheapest])
-            self._checks = []
+        self.guards.attach(outputs)
         for value, name in zip(outputs, names, strict=True):
             builder.nodes.append(helper.make_node("Identity", [value.name], [name], builder.fresh("Identity")))
         return [Value(builder, name, value.dtype) for value, name in zip(outputs, names, strict=True)]
@@ -243,8 +201,8 @@ class Translator:
         self, graph: Graph, weights: Any, own_inputs: Sequence[Value], operands: Sequence[Any]
     ) -> onnx.GraphProto:
         builder = self.builder
-        outer = builder.nodes, builder.shared, self._checks
-        builder.nodes, builder.shared, self._checks = [], builder.shared.new_child(), []
+        outer = builder.nodes, builder.shared, self.guards.pending
+        builder.nodes, builder.shared, self.guards.pending = [], builder.shared.new_child(), []
         try:
             given = [*own_inputs[2:], *operands]
             given = [
@@ -256,7 +214,7 @@ class Translator:
             ends = [helper.make_tensor_value_info(v.name, dtypes.TO_ONNX[v.dtype], None) for v in outputs]
             return helper.make_graph(builder.nodes, builder.fresh("graph"), inputs, ends)
         finally:
-            builder.nodes, builder.shared, self._checks = outer
+            builder.nodes, builder.shared, self.guards.pending = outer
 
     @staticmethod
     def _reshaped(value: Any, fake: Any) -> Any:
@@ -298,10 +256,6 @@ class Translator:
         return self._results(
             node, builder.node("Loop", [None, self.as_value(proceed), *initial], len(initial), attributes)
         )
-
-
-def _cost(value: Value) -> int:
-    return functools.reduce(operator.mul, (size if isinstance(size, int) else 64 for size in value.shape or ()), 1)
 
 
 def _worth_folding(node: Node, operands: Sequence[Any]) -> bool:

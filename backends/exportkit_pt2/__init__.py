@@ -29,7 +29,7 @@ class Pt2Backend(Backend):
 
         for graph in program.graphs():
             plugin.restore_in_place(graph)
-        plugin.save_archive(lambda file: save(program.exported_program(), file), path, self.suffix)
+        plugin.save_archive(lambda file: save(program.exported_program(), file), program, path, self.suffix)
         return Lowered(notes=plugin.operator_notes(program))
 
     def load(self, path: Path, device: torch.device) -> Runner:

@@ -18,7 +18,7 @@ def installed() -> list[str]:
 
 def imported(name: str) -> Any:
     if name not in installed():
-        raise InputError(f"{name} is not installed.", fix=HOW_TO_INSTALL)
+        raise InputError(f"{name} is not installed: {HOW_TO_INSTALL}")
     return importlib.import_module(name)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ import torch
 
 from exportkit.plugin import ArtifactError, InputError, Runner
 from exportkit_tensorrt import packages
+from exportkit_tensorrt.allocator import ALIGNMENT, output_allocator
 from exportkit_tensorrt.lowering import STRAIGHT
 
 _DTYPES = {
     **{"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
     **{"INT8": torch.int8, "UINT8": torch.uint8, "INT32": torch.int32, "INT64": torch.int64},
 }
-_ALIGNMENT = 256
 _RECORD_AT_CALL, _MAX_RECORDINGS, _MAX_REMEMBERED = 3, 4, 1000
 
 
@@ -46,38 +46,6 @@ def open_engine(path: Path, device: torch.device) -> Runner:
     raise ArtifactError(f"{path.name} does not load on {device}. {' '.join(reasons)}".strip(), fix=fix)
 
 
-def _allocator(trt: Any, device: torch.device, wait_for_caller: Callable[[], None]) -> Any:
-    class Allocator(trt.IOutputAllocator):
-        """For an output whose size follows from the data. Each call gets new memory."""
-
-        def __init__(self) -> None:
-            trt.IOutputAllocator.__init__(self)
-            self.memory: Any = None
-            self.shape: tuple[int, ...] | None = None
-
-        def reallocate_output_async(self, tensor_name: str, memory: Any, size: int, alignment: int, stream: Any) -> int:
-            spare = torch.empty(size + (step := max(alignment, _ALIGNMENT)), dtype=torch.uint8, device=device)
-            wait_for_caller()  # another thread's queued work may still use the block
-            self.memory = spare[-spare.data_ptr() % step :]
-            return self.memory.data_ptr()
-
-        def reallocate_output(self, tensor_name: str, memory: Any, size: int, alignment: int) -> int:
-            return self.reallocate_output_async(tensor_name, memory, size, alignment, None)
-
-        def notify_shape(self, tensor_name: str, shape: Any) -> None:
-            self.shape = tuple(shape)
-
-        def take(self, dtype: torch.dtype) -> torch.Tensor:
-            memory, shape, self.memory, self.shape = self.memory, self.shape, None, None
-            if shape is None:
-                raise ArtifactError("TensorRT did not report the size of an output.")
-            if not (count := torch.Size(shape).numel()):
-                return torch.empty(shape, dtype=dtype, device=device)
-            return memory[: count * dtype.itemsize].view(dtype).view(shape)
-
-    return Allocator()
-
-
 @dataclass
 class _Recording:
     """A CUDA graph fixes shapes, addresses and its context's memory, so it owns all three."""
@@ -99,7 +67,7 @@ class EngineRunner:
             self._stream = cuda.Stream(device)
             self._context = self._new_context(runtime_config := self._own_recording())
             self._runtime_config = runtime_config  # set after the context, so that it is freed after it
-            spare = self._empty([engine.num_io_tensors, _ALIGNMENT], torch.uint8)
+            spare = self._empty([engine.num_io_tensors, ALIGNMENT], torch.uint8)
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._nowhere = dict(zip(names, spare, strict=True))  # each empty tensor needs an address of its own
         self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
@@ -132,7 +100,7 @@ class EngineRunner:
 
     def _new_allocator(self) -> Any:
         stream, cuda, device = self._stream, self._cuda, self._device
-        return _allocator(self._trt, device, lambda: stream.wait_stream(cuda.current_stream(device)))
+        return output_allocator(self._trt, device, lambda: stream.wait_stream(cuda.current_stream(device)))
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype, on_host: bool = False) -> torch.Tensor:
         return torch.empty(tuple(shape), dtype=dtype, device="cpu" if on_host else self._device)
@@ -141,7 +109,7 @@ class EngineRunner:
         if tensor.dtype != self._dtypes[name]:
             raise InputError(f"The engine takes `{name}` as {self._dtypes[name]}, not {tensor.dtype}.")
         tensor = (tensor.cpu() if name in self._on_host else tensor).detach().contiguous()
-        return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+        return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
     def _point(self, context: Any, name: str, tensor: torch.Tensor) -> None:
         address = tensor.data_ptr() or self._nowhere[name].data_ptr()

@@ -15,7 +15,7 @@ from exportkit_torchscript.module import build_module
 
 
 def _open(path: Path, device: torch.device) -> Any:
-    return plugin.open_with_operators(lambda: torch.jit.load(path, map_location=device))
+    return plugin.open_with_operators(lambda: plugin.load_script(path, map_location=device))
 
 
 class TorchScriptBackend(Backend):
@@ -26,7 +26,7 @@ class TorchScriptBackend(Backend):
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
         notes = plugin.operator_notes(program)
-        plugin.save_archive(build_module(program).save, path, self.suffix)
+        plugin.save_archive(build_module(program).save, program, path, self.suffix)
         return Lowered(notes=notes)
 
     def load(self, path: Path, device: torch.device) -> Runner:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from exportkit.plugin import Program, owned_weights, restore_in_place
+from exportkit.plugin import Program, compile_script, owned_weights, restore_in_place
 from exportkit_torchscript.source import method_source
 
 
@@ -26,7 +26,7 @@ def build_module(program: Program) -> torch.jit.ScriptModule:
                 owner.add_module(part, Weights())
             owner = getattr(owner, part)
         (owner.register_parameter if isinstance(tensor, nn.Parameter) else owner.register_buffer)(leaf, tensor)
-    module = torch.jit.script(root)
+    module = compile_script(root)
     for graph in program.graphs():
         restore_in_place(graph)
     for name, method in program.methods.items():

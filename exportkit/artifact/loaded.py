@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from exportkit import structure
+from exportkit.artifact.calling import MethodCall
 from exportkit.artifact.manifest import Manifest, MethodRecord, check_files, manifest_path, method_path, read_manifest
 from exportkit.artifact.replica import Replica, open_native, resolve_device
 from exportkit.artifact.report import Check, Report
 from exportkit.artifact.splitting import Splitter
 from exportkit.backend import Backend, find_backend
-from exportkit.errors import ArtifactError, ExportError, InputError, VerifyError, brief, listing
+from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
 from exportkit.stages import commit
 
 PathLike = str | os.PathLike[str]
@@ -31,50 +31,6 @@ def as_path(path: Any) -> Path:
     return Path(path).expanduser().absolute()
 
 
-class _Method:
-    """Turns a call into flat tensors, and flat results into the model's structure."""
-
-    def __init__(self, name: str, record: MethodRecord) -> None:
-        self.name, self.record, signature = name, record, record.signature
-        self.ports = signature.inputs[: signature.arguments.count()]
-        self.dtypes = [vars(torch).get(port.dtype) for port in self.ports]
-        self.batched = [bool(port.shape) and isinstance(port.shape[0], str) for port in self.ports]  # type: ignore[index]
-        self.specs = dict(zip(signature.arguments.keys, signature.arguments.children, strict=True))
-        self.build = structure.builder(signature.result)
-
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        signature = self.record.signature
-        given: dict[Any, Any] = dict(zip(signature.positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not given.keys() >= self.specs.keys():
-            raise InputError(
-                f"{self.name} was exported with the arguments ({listing(self.specs, 20)}); this call differs."
-            )
-        tensors: list[torch.Tensor] = []
-        for name, spec in self.specs.items():
-            structure.collect(spec, given.pop(name), str(name), tensors)
-        for name, value in given.items():
-            if name not in signature.defaults or signature.defaults[name] != structure.flatten(value, name)[1]:
-                raise InputError(f"`{name}` was not part of the export.", fix="export again with it in the example.")
-        for tensor, dtype, port in zip(tensors, self.dtypes, self.ports, strict=True):
-            if tensor.dtype != dtype or tensor.ndim != len(port.shape or ()):
-                raise InputError(f"The file takes {port}, and this call gives {tensor.dtype}{list(tensor.shape)}.")
-        return tensors
-
-    def explain(self, error: Exception, tensors: Sequence[torch.Tensor]) -> ExportError:
-        given = listing(f"{port.name}{list(tensor.shape)}" for port, tensor in zip(self.ports, tensors, strict=True))
-        _, guard, reason = str(error).rpartition("exportkit: ")
-        fits = all(
-            isinstance(dim, str) or dim == size
-            for port, tensor in zip(self.ports, tensors, strict=True)
-            for dim, size in zip(port.shape or (), tensor.shape, strict=True)
-        )
-        if guard or not fits:
-            reason = reason.splitlines()[0].split("' Status")[0] if fits else f"valid only for {listing(self.ports)}"
-            fix = "export with examples of such sizes, or with dynamic_shapes." if "valid only" in reason else None
-            return InputError(f"The file refuses {given}: {reason}.", fix=fix)
-        return ArtifactError(f"The file failed on {given}: {brief(error)}")
-
-
 class Artifact:
     """Exported files. Call it like the model; other exported methods are attributes."""
 
@@ -83,7 +39,7 @@ class Artifact:
     ) -> None:
         self.path, self.manifest, self._backend = path, manifest, backend
         self._wanted, self._keep = devices, keep  # `keep` owns a temporary folder
-        self._methods = {name: _Method(name, record) for name, record in manifest.methods.items()}
+        self._methods = {name: MethodCall(name, record) for name, record in manifest.methods.items()}
         self._replicas: list[Replica] = []
         self._lock = threading.Lock()
 
@@ -121,12 +77,11 @@ class Artifact:
         from exportkit.stages.verify import stored
 
         checks = [check for replica in replicas for check in stored.check_on(replica, self.path.parent, self.manifest)]
-        for failed in (check for check in checks if check.status == "failed"):
-            raise VerifyError(f"{self.path.name} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+        dataclasses.replace(self.report, checks=checks).raise_if_failed(self.path.name)
         if checks:
             self.report.checks = [check for check in self.report.checks if not check.essential] + checks
 
-    def _call(self, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: MethodCall, /, *args: Any, **kwargs: Any) -> Any:
         tensors = method.flatten(args, kwargs)
         first = (self._replicas or self._open())[0]
         if self._splitter and method.record.no_split:
@@ -142,7 +97,10 @@ class Artifact:
             raise method.explain(error, tensors) from error
         if tensors and (home := tensors[0].device) != first.device and first.device.type != "meta":
             outputs = [output.to(home) for output in outputs]
-        return method.build(iter(outputs), tensors)
+        try:
+            return method.build(iter(outputs), tensors)
+        except Exception as error:
+            raise ArtifactError(f"The manifest of {self.path.name} does not fit its results: {brief(error)}") from error
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "forward" not in self._methods:

@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from exportkit.errors import ArtifactError, InputError, listing
+from exportkit.errors import ArtifactError, InputError, VerifyError, listing
 
 Status = Literal["passed", "failed", "not run"]
 
@@ -57,6 +57,12 @@ class Report:
     def headline(self) -> str:
         counts = ", ".join(f"{n} {status}" for status, n in Counter(check.status for check in self.checks).items())
         return f"{self.backend}: {'unchecked' if self.status == 'not run' else self.status} ({counts or 'no checks'})"
+
+    def raise_if_failed(self, subject: str) -> None:
+        for failed in (check for check in self.checks if check.status == "failed"):
+            error = VerifyError(f"{subject} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+            error.report = self
+            raise error
 
     def __str__(self) -> str:
         rows = [("shapes", line) for line in self.shapes]

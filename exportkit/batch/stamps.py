@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from exportkit.artifact.manifest import FileRecord
 from exportkit.batch.jobs import Job
 
 STAMP, ERROR = ".done.json", "error.txt"
@@ -33,11 +34,6 @@ class Stamp:
     files: dict[str, FileState]
 
 
-def _hash(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _changed(status: os.stat_result) -> int:
     return max(status.st_ctime_ns, status.st_mtime_ns)
 
@@ -46,7 +42,11 @@ def state_of(path: str, hashed: bool = True) -> FileState | None:
     try:
         status = os.stat(path)
         regular = stat.S_ISREG(status.st_mode)
-        return FileState(status.st_size, _changed(status), _hash(path) if hashed else "") if regular else None
+        return (
+            FileState(status.st_size, _changed(status), FileRecord.of(Path(path)).sha256 if hashed else "")
+            if regular
+            else None
+        )
     except OSError:
         return None
 

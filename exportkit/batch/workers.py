@@ -126,7 +126,7 @@ def on_ray(jobs: Sequence[Job], out: Path, address: str) -> Iterator[Outcome]:
     try:
         import ray
     except ImportError as error:
-        raise InputError("Ray is not installed.", fix="pip install ray") from error
+        raise InputError("Ray is not installed: pip install ray") from error
     try:
         connection = ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:

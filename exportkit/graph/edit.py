@@ -113,6 +113,20 @@ def ancestors(nodes: Iterable[Node], through: Callable[[Node], bool] = lambda _:
     return found
 
 
+def holds_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def reached_by_inputs(nodes: Iterable[Node]) -> dict[Node, None]:
+    """In order, the inputs and all that follows from their values, as opposed to their sizes."""
+    reached: dict[Node, None] = {}
+    for node in nodes:
+        follows = node.target is not aten.sym_size.int and any(used in reached for used in node.all_input_nodes)
+        if follows or node.op == "placeholder":
+            reached[node] = None
+    return reached
+
+
 def unpack(graph: Graph, node: Node) -> list[Node]:
     return [emit(graph, node, operator.getitem, node, i, val=val) for i, val in enumerate(node.meta["val"])]
 

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from exportkit import _torch
 from exportkit.artifact.manifest import Port, Signature, Spec
 from exportkit.graph import interpreter
-from exportkit.graph.edit import ancestors, is_random, remove_dead_nodes
+from exportkit.graph.edit import ancestors, holds_tensor, is_random, remove_dead_nodes
 from exportkit.graph.program import Program, branch, copy_graph, inputs_of, outputs_of
 
 
@@ -66,10 +66,6 @@ def _decides(node: Node) -> bool:
     return any(user.target is branch and user.args[0] is node for user in node.users)
 
 
-def _is_tensor(node: Node) -> bool:
-    return node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor)
-
-
 def cut_points(program: Program) -> list[Node]:
     """The steps whose values a file could return and a comparison could judge."""
     random: set[Node] = set()
@@ -80,7 +76,10 @@ def cut_points(program: Program) -> list[Node]:
     return [
         node
         for node in graph.nodes
-        if _is_tensor(node) and node not in random and not node.meta["val"].is_complex()
+        if node.op == "call_function"
+        and holds_tensor(node)
+        and node not in random
+        and not node.meta["val"].is_complex()
         if getattr(_torch.packet(node.target), "__name__", "") not in uninitialised
     ]
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node, map_arg
 
 from exportkit.errors import CaptureError
-from exportkit.graph.edit import aten, emit, unpack
+from exportkit.graph.edit import aten, emit, holds_tensor, unpack
 from exportkit.graph.program import branch, copy_graph, loop
 from exportkit.stages.capture.decisions import MARKER, TooManyPaths
 from exportkit.stages.capture.trace import Trace
@@ -97,14 +96,10 @@ class Explorer:
             return None
         a, b, c = (longer.positions[marker] for marker in markers)
         work = [
-            [node for node in longer.nodes[start:end] if _is_tensor(node) and node.op != "get_attr"]
+            [node for node in longer.nodes[start:end] if holds_tensor(node) and node.op != "get_attr"]
             for start, end in ((a, b), (b, c))
         ]
         return longer if _outline(work[0]) == _outline(work[1]) else None
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 class Scope:
@@ -133,7 +128,7 @@ class Scope:
         position = trace.positions[node]
         if node.op == "get_attr" and node.target in state:
             return self.lookup(node.target, node.meta["val"])
-        if position not in self.values and (node.op == "get_attr" or not _is_tensor(node)):
+        if position not in self.values and (node.op == "get_attr" or not holds_tensor(node)):
             self.copy(node, trace, state)  # operands are tensors; weights and sizes are simply read again
         elif position in self.stale:
             raise self.stale[position]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from exportkit import _torch
 from exportkit.errors import CaptureError
-from exportkit.graph.edit import aten, emit, replace, unpack
+from exportkit.graph.edit import aten, emit, holds_tensor, replace, unpack
 from exportkit.graph.program import loop
 from exportkit.stages.capture import decisions
 from exportkit.stages.capture.blocks import between, discard, operands_of, subgraph
@@ -20,10 +19,6 @@ from exportkit.stages.capture.repairs.size_loops import ROWS
 class UnlikeRounds(CaptureError):
     def __init__(self) -> None:
         super().__init__("The rounds of a loop over a free size differ in more than their tensors.")
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
 
 
 def _work(nodes: list[Node]) -> list[Node]:
@@ -53,7 +48,7 @@ class _Rounds:
         if isinstance(a, Node) and isinstance(b, Node):
             if not same_step and (self.twins.get(a) is b or (a is b and a not in self.twins)):
                 return
-            if not same_step and _is_tensor(b):
+            if not same_step and holds_tensor(b):
                 if (
                     b not in self.twins
                     or a in self.twins
@@ -96,7 +91,7 @@ def roll(markers: list[Node]) -> None:
     kept = [
         node
         for node in rounds.third
-        if _is_tensor(node) and node in earlier and any(u > end and u not in collectors for u in node.users)
+        if holds_tensor(node) and node in earlier and any(u > end and u not in collectors for u in node.users)
     ]
     handed_on = list(dict.fromkeys([*rounds.carried, *(earlier[node] for node in kept)]))
 

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from exportkit import _torch
 from exportkit.errors import PassError
 from exportkit.graph import interpreter
-from exportkit.graph.edit import ancestors, arguments, aten, is_random
+from exportkit.graph.edit import ancestors, arguments, aten, is_random, reached_by_inputs
 from exportkit.graph.program import Program, describe
 from exportkit.stages.passes.compute_in_half import compute_in_half, is_single
 from exportkit.stages.prepare.snapshot import seeded
@@ -58,11 +58,7 @@ def _can_be_half(node: Node) -> bool:
 
 def _candidates(program: Program) -> set[Node]:
     """What follows from sizes and weights alone stays exact: positions outgrow a half type at lengths no probe has."""
-    reached: set[Node] = set()
-    for node in program.nodes():
-        if node.op == "placeholder" or (node.target is not aten.sym_size.int and reached & set(node.all_input_nodes)):
-            reached.add(node)
-    return set(filter(_can_be_half, reached))
+    return set(filter(_can_be_half, reached_by_inputs(program.nodes())))
 
 
 def _relative_error(got: Any, want: Any) -> float:

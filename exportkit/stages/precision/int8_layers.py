@@ -60,12 +60,11 @@ def linear_parts(node: Node) -> tuple[Node, Node, Node | None] | None:
 
 
 def _is_convolution(node: Node) -> bool:
-    """With stored weights and a batch dim."""
+    """With a batch dim, stored weights and constant settings."""
     if _torch.packet(node.target) not in _CONVOLUTIONS:
         return False
-    weight, bias = (arguments(node)[name] for name in ("weight", "bias"))
-    stored = all(part is None or part.op == "get_attr" for part in (weight, bias))
-    return stored and node.meta["val"].ndim == weight.meta["val"].ndim
+    stored = all(used.op == "get_attr" for used in node.all_input_nodes[1:]) and node.args[1].op == "get_attr"
+    return stored and node.meta["val"].ndim == node.args[1].meta["val"].ndim
 
 
 def channel_dims(graph: Graph) -> dict[Node, int]:
@@ -202,8 +201,7 @@ def find_layers(program: Program, graph: Graph, spreads: Mapping[Node, Spread], 
             weight = program.weights[parts[1].target].detach()
             products.setdefault(parts[0], {})[node] = weight if node.target is aten.linear.default else weight.T
         elif _is_convolution(node) and node.args[0] in spreads and dims[node.args[0]] == 1:
-            if not any(isinstance(item, Node) for item in _torch.tree_leaves(list(arguments(node).values())[3:])):
-                layers.append(Convolution(node, program, scheme, spreads[node.args[0]]))
+            layers.append(Convolution(node, program, scheme, spreads[node.args[0]]))
     return layers + [Linear(list(weights), weights, scheme, spreads[x]) for x, weights in products.items()]
 
 

@@ -24,11 +24,12 @@ from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.verify import stored
 from exportkit.stages.verify.budget import UNCALIBRATED
+from exportkit.stages.verify.checker import is_out_of_memory
 from exportkit.stages.verify.compare import compare, real, typical
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.probes import OtherStructure, Probe
 from exportkit.stages.verify.reference import full_float32
-from exportkit.stages.verify.stage import devices_to_check, is_out_of_memory
+from exportkit.stages.verify.stage import devices_to_check
 
 
 def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
@@ -128,8 +129,5 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             report.checks.append(
                 Check(method, "all", "not run", "no probes are stored; pass the model", essential=True)
             )
-    if failed := next((check for check in report.checks if check.status == "failed"), None):
-        failure = VerifyError(f"{file.name} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
-        failure.report = report
-        raise failure
+    report.raise_if_failed(file.name)
     return report

@@ -6,87 +6,27 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit import _torch
-from exportkit.graph.edit import ASSERTIONS, arguments, aten
+from exportkit.graph.edit import ASSERTIONS, arguments, aten, reached_by_inputs
 from exportkit.graph.program import branch, graphs_in, inputs_of, loop
 from exportkit.stages.verify.values import Style
 
 # Smooth or piecewise linear in their inputs, or mere data movement: typical and large values say all there is.
-_PLAIN = {
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "convolution",
-    "linear",
-    "matmul",
-    "mm",
-    "bmm",
-    "addmm",
-    "baddbmm",
-    "einsum",
-    "batch_norm",
-    "layer_norm",
-    "group_norm",
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "relu",
-    "relu6",
-    "hardtanh",
-    "gelu",
-    "silu",
-    "sigmoid",
-    "tanh",
-    "hardswish",
-    "hardsigmoid",
-    "leaky_relu",
-    "elu",
-    "softmax",
-    "log_softmax",
-    "mean",
-    "sum",
-    "max_pool2d",
-    "avg_pool2d",
-    "adaptive_avg_pool2d",
-    "reshape",
-    "reshape_as",
-    "flatten",
-    "unflatten",
-    "permute",
-    "transpose",
-    "t",
-    "squeeze",
-    "unsqueeze",
-    "expand",
-    "expand_as",
-    "slice",
-    "select",
-    "split",
-    "chunk",
-    "unbind",
-    "split_with_sizes",
-    "cat",
-    "stack",
-    "contiguous",
-    "clone",
-    "sym_size",
-    "pad",
-}
+_PLAIN = set(
+    """
+    conv1d conv2d conv3d convolution linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm add
+    sub mul neg relu relu6 hardtanh gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu elu softmax log_softmax
+    mean sum max_pool2d avg_pool2d adaptive_avg_pool2d reshape reshape_as flatten unflatten permute transpose t
+    squeeze unsqueeze expand expand_as slice select split chunk unbind split_with_sizes cat stack contiguous clone
+    sym_size pad
+    """.split()
+)
 _INDEXED = {aten.embedding: ("weight", "indices"), aten.gather: ("self", "index"), aten.index_select: ("self", "index")}
 _INDEXED |= dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add], ("self", "index"))
 
 
-def _reached_by_inputs(graph: Graph) -> list[Node]:
-    reached = dict.fromkeys(inputs_of(graph))
-    for node in graph.nodes:
-        if node.target is not aten.sym_size.int and any(used in reached for used in node.all_input_nodes):
-            reached[node] = None
-    return [node for node in reached if node.op == "call_function"]
-
-
 def value_styles(graph: Graph, has_masks: bool) -> list[Style]:
     styles: list[Style] = ["padded", "masked"] if has_masks else []
-    for node in _reached_by_inputs(graph):
+    for node in (node for node in reached_by_inputs(graph.nodes) if node.op == "call_function"):
         family, value = _torch.packet(node.target), node.meta.get("val")
         sizes = [size for leaf in _torch.tree_leaves(value) for size in getattr(leaf, "shape", [leaf])]
         if node.target in (branch, loop, *ASSERTIONS) or any(map(_torch.is_data_dependent, sizes)):

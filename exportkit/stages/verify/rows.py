@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.fx import Node
 
 from exportkit import _torch, conditions
 from exportkit.artifact.replica import Replica
-from exportkit.graph.edit import aten
-from exportkit.graph.program import Method, branch, describe, inputs_of, loop
+from exportkit.graph.edit import aten, reached_by_inputs
+from exportkit.graph.program import Method, branch, describe, loop
 from exportkit.stages.capture.assemble import ValidSizes
 from exportkit.stages.verify.probes import Probe
 
@@ -20,6 +21,13 @@ _REDUCTIONS |= {aten.all, aten.norm, aten.linalg_vector_norm, aten.prod, aten.lo
 def _free_dims(value: object) -> int:
     first = next(iter(_torch.tree_leaves(value)), None)
     return sum(not isinstance(_torch.expression(size), int) for size in getattr(first, "shape", ()))
+
+
+def _reduces_the_batch(node: Node) -> bool:
+    """Other than to check it."""
+    reduces = _torch.packet(node.target) in _REDUCTIONS
+    whole = reduces and _free_dims(node.args[0].meta["val"]) and not _free_dims(node.meta["val"])
+    return bool(whole) and any(user.target is not aten._assert_async.msg for user in node.users)
 
 
 def _from_the_graph(method: Method, valid: ValidSizes) -> str | None:
@@ -35,18 +43,11 @@ def _from_the_graph(method: Method, valid: ValidSizes) -> str | None:
             conditions.equal_axes(guard) or guard[::2] == ("ge", 1)
         ):
             return "its code tests the batch size"
-    reached = set(inputs_of(method.graph))
-    for node in method.graph.nodes:
-        if node.target is not aten.sym_size.int and reached & set(node.all_input_nodes):
-            reached.add(node)
-            if node.target in (branch, loop) and node.args[0] in reached:
-                return "it branches on values of the whole batch"
-            if (
-                _torch.packet(node.target) in _REDUCTIONS
-                and _free_dims(node.args[0].meta["val"])
-                and not _free_dims(node.meta["val"])
-            ) and any(user.target is not aten._assert_async.msg for user in node.users):
-                return f"its rows depend on each other through {describe(node)}"
+    for node in (reached := reached_by_inputs(method.graph.nodes)):
+        if node.target in (branch, loop) and node.args[0] in reached:
+            return "it branches on values of the whole batch"
+        if _reduces_the_batch(node):
+            return f"its rows depend on each other through {describe(node)}"
     return None
 
 

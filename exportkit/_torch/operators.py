@@ -1,0 +1,75 @@
+"""Operators, their schemas and dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operator = torch._ops.OpOverload
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first operator imports torch._dynamo, which takes a second
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def honouring_conjugates() -> Any:
+    """Inside a dispatch mode, a composite operator's lazily conjugated views would lose their sign."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate, False)
+
+
+def schema(target: Any) -> Any:
+    return target._schema
+
+
+def packet(target: Any) -> Any:
+    """The operator without its overload, or None for anything but an operator."""
+    return getattr(target, "overloadpacket", None)
+
+
+def written_arguments(target: Any) -> list[str]:
+    if not isinstance(target, Operator):
+        return []
+    return [arg.name for arg in target._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def has_kernel(target: Any, key: str) -> bool:
+    name = target.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def storage_of(tensor: Any) -> int | None:
+    dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if dense else None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def numpy_emulation() -> Any:
+    import torch._numpy
+
+    return torch._numpy
+
+
+def library_rules(target: Any) -> list[Callable[..., Any]]:
+    """torch's own ways to write an operator in simpler ones: its composite kernel, then its decomposition."""
+    from torch._decomp import decomposition_table
+
+    composite = [target] if isinstance(target, Operator) and target._can_decompose() else []
+    return composite + ([decomposition_table[target]] if target in decomposition_table else [])
