@@ -1,4 +1,5 @@
 // Runs an exported TorchScript file on a tensor of ones:  run_torchscript model.pt cuda:1 1 3 224 224
+#include <ATen/ATen.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/version.h>
 

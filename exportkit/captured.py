@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from exportkit.artifact.report import Check, Report
 from exportkit.console import progress
-from exportkit.errors import ExportError
+from exportkit.errors import ExportError, listing
 from exportkit.stages.capture.stage import capture_program
 from exportkit.stages.passes import PASSES, run_pass
 from exportkit.stages.prepare.stage import Prepared
@@ -35,9 +35,7 @@ class Captured:
         view, methods = self.view, self.program.methods
         shapes = []
         for name, method in methods.items():
-            inputs, outputs = (
-                ", ".join(map(str, ports)) for ports in (method.signature.inputs, method.signature.outputs)
-            )
+            inputs, outputs = (listing(ports) for ports in (method.signature.inputs, method.signature.outputs))
             valid = f", valid for {', '.join(method.signature.valid)}" if method.signature.valid else ""
             shapes.append(f"{name}({inputs}) -> {outputs}{valid}")
         return Report(

@@ -141,7 +141,7 @@ def measure(name, repeats):
     runs = {tool: [] for tool in tools}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        for tool in tools * (1 if large else repeats):
+        for tool in tools * (1 if large or name in SCALING else repeats):
             with tempfile.TemporaryDirectory() as scratch:
                 path = (folder if tool in ("stock", "onnx") else Path(scratch)) / f"{tool}.onnx"
                 runs[tool].append(forked(export, tool, model, example, path))

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ def everything(self, x, scale):
 
 
 @pytest.mark.parametrize("name", installed())
-def test_conformance(name, tmp_path):
+def test_conformance(name, tmp_path, capfd):
     model = Net(everything, level=torch.zeros(6), places=torch.randn(12, 6))
     examples = [(x, 2) for (x,) in sequences((2, 5), (3, 7))]
     artifact = exportkit.export(
@@ -53,12 +54,13 @@ def test_conformance(name, tmp_path):
     for shape in [(2, 13, 6), (2, 5, 1)]:
         with pytest.raises(exportkit.ExportError):
             loaded(torch.randn(shape), 2)
-        with pytest.raises(
-            Exception, match=r"valid only for|invalid dimensions|Expected input|profile|Non-zero status|must match"
-        ):
+        capfd.readouterr()
+        with pytest.raises(Exception) as refusal:
             find_backend(name).load(artifact.path, loaded.devices[0])(
                 "forward", [torch.randn(shape, device=loaded.devices[0]), torch.zeros(6, device=loaded.devices[0])]
             )
+        said = f"{refusal.value} {capfd.readouterr().err}"  # AOTInductor in torch 2.11 prints its reason
+        assert re.search("valid only for|invalid dimensions|Expected input|profile|Non-zero status|must match", said)
 
 
 def test_built_in_backends_use_only_the_plugin_api():

@@ -161,7 +161,9 @@ def test_rerun_redoes_exactly_what_changed(folder, tmp_path):
 def test_stopped_run_is_finished_by_two_runs_at_once(stop, folder, tmp_path):
     arguments = job_file(folder, "linear", "waits"), "--out", tmp_path / "out", "--workers", 1
     (folder / "hold").touch()
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell job ignores it
     first = command(*arguments)
+    signal.signal(signal.SIGINT, inherited)
     until(lambda: (folder / "started").exists() and (folder / "started").read_text())
     first.send_signal(stop)
     assert first.wait(60) != 0

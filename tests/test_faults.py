@@ -140,6 +140,7 @@ def test_other_thread_computes_during_an_export():
         while not exports[-1].done():
             assert_same(other(x), other.a(x))
     assert [export.result().report.status for export in exports] == ["passed"] * 3
+    assert_same(exportkit.export(other, x, backend="pt2")(-x), other.b(-x))  # nothing of a trace stuck to this thread
 
 
 @pytest.mark.parametrize("call", range(1, 6))

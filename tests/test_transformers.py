@@ -54,3 +54,19 @@ def test_decoder_takes_and_returns_its_cache(masked):
             logits.append(result.logits)
         assert type(cache) is transformers.DynamicCache
         assert_same(torch.cat(logits, 1), model(ids).logits)
+
+
+def test_tokenizer_output_is_taken_as_keywords():
+    model, (ids, mask) = transformers.BertModel(transformers.BertConfig(**SMALL)).eval(), text(2, 5, 2)
+    encoded = transformers.BatchEncoding({"input_ids": ids, "token_type_ids": ids % 2, "attention_mask": mask})
+    artifact = exportkit.export(torch.nn.DataParallel(model), encoded)
+    assert_same(artifact(**encoded), model(**encoded))
+    assert "train mode" not in str(artifact.report) and "IndexError" not in str(artifact.report)
+    with pytest.raises(exportkit.InputError, match="lacks attention_mask, token_type_ids"):
+        artifact(ids)
+
+
+def test_generate_is_refused_at_once():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+    with pytest.raises(exportkit.InputError, match="Decoders with a cache"):
+        exportkit.export(model.generate, text(2, 3)[0])

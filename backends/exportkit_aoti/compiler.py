@@ -7,15 +7,17 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor
 from torch._guards import detect_fake_mode
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.virtualized import V
 from torch.export import Dim
 
 from exportkit import plugin
@@ -42,19 +44,26 @@ def _checking_inputs(source: str) -> Iterator[None]:
         raise plugin.LowerError(f"torch {torch.__version__} compiled the package without its checks on inputs.")
 
 
+def _without_guards(owner: Any, name: str) -> Any:
+    """For a choice by size between kernels that are right at every size."""
+    choose = getattr(owner, name)
+
+    def unguarded(*args: Any, **kwargs: Any) -> Any:
+        env = getattr(detect_fake_mode((args, kwargs)) or V.fake_mode, "shape_env", None)
+        with env.suppress_guards() if env else nullcontext():
+            return choose(*args, **kwargs)
+
+    return plugin.patched(owner, name, unguarded)
+
+
 @contextmanager
-def _any_convolution_kernel() -> Iterator[None]:
-    """torch picks a kernel by batch size, only to learn the result's layout. With oneDNN, all picks agree on that."""
-    select = torch._C._select_conv_backend
-
-    def without_guards(*args: Any, **kwargs: Any) -> Any:
-        mode = detect_fake_mode((args, kwargs))
-        if not (mode and mode.shape_env and torch.backends.mkldnn.is_available()):
-            return select(*args, **kwargs)
-        with mode.shape_env.suppress_guards():
-            return select(*args, **kwargs)
-
-    with plugin.patched(torch._C, "_select_conv_backend", without_guards):
+def _any_kernel() -> Iterator[None]:
+    with ExitStack() as stack:
+        # torch picks a convolution by batch size only to learn the result's layout. With oneDNN, all picks agree.
+        if torch.backends.mkldnn.is_available():
+            stack.enter_context(_without_guards(torch._C, "_select_conv_backend"))
+        if hasattr(CppKernel, "need_use_acc_helper"):  # whether a long sum is taken in parts
+            stack.enter_context(_without_guards(CppKernel, "need_use_acc_helper"))
         yield
 
 
@@ -74,7 +83,7 @@ def compile_package(program: Program, path: Path, device: torch.device) -> None:
         exported = torch.export.export(module, examples, dynamic_shapes=free, strict=False)
         for node in (n for part in exported.graph_module.modules() for n in part.graph.nodes):
             node.meta.pop("stack_trace", None)
-        with plugin.refusing_new_assumptions(exported, method), _checking_inputs(checks), _any_convolution_kernel():
+        with plugin.refusing_new_assumptions(exported, method), _checking_inputs(checks), _any_kernel():
             package = torch._inductor.aoti_compile_and_package(exported, package_path=str(Path(folder, "model.pt2")))
         _copy_without_paths(Path(package), path)
 

@@ -27,8 +27,10 @@ class MethodCall:
         signature = self.record.signature
         given: dict[Any, Any] = dict(zip(signature.positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or not given.keys() >= self.specs.keys():
+            lacking = listing(name for name in self.specs if name not in given)
+            fault = f"lacks {lacking}" if lacking else "differs"
             raise InputError(
-                f"{self.name} was exported with the arguments ({listing(self.specs, 20)}); this call differs."
+                f"{self.name} was exported with the arguments ({listing(self.specs, 20)}); this call {fault}."
             )
         tensors: list[torch.Tensor] = []
         for name, spec in self.specs.items():
@@ -51,6 +53,6 @@ class MethodCall:
         )
         if guard or not fits:
             reason = reason.splitlines()[0].split("' Status")[0] if fits else f"valid only for {listing(self.ports)}"
-            fix = "export with examples of such sizes, or with dynamic_shapes." if "valid only" in reason else None
+            fix = "if the model takes such sizes, export with an example of them." if "valid only" in reason else None
             return InputError(f"The file refuses {given}: {reason}.", fix=fix)
         return ArtifactError(f"The file failed on {given}: {brief(error)}")

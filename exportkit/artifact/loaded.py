@@ -169,6 +169,15 @@ def _unsplittable(name: str, record: MethodRecord) -> InputError:
     return InputError(f"A batch for {name} cannot be split over devices: {record.no_split}.", fix="load on one device.")
 
 
+def _version_of(file: Path) -> tuple[int, int]:
+    """Differs after each commit, even one that brings the same content back."""
+    try:
+        status = manifest_path(file).stat()
+    except OSError as error:
+        raise ArtifactError(f"The manifest of {file} cannot be read: {error.strerror}.") from error
+    return status.st_ino, status.st_mtime_ns
+
+
 def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = None) -> Any:
     """Open an artifact on `device` (default: the first GPU, else the CPU), or split each batch over `devices`."""
     file = as_path(path)
@@ -183,7 +192,7 @@ def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = 
             raise InputError(f"{file.name} has no manifest, so it is not known whether its batches can be split.")
         return BareFile(file, wanted[0])
     while True:
-        manifest = read_manifest(file)
+        version, manifest = _version_of(file), read_manifest(file)
         if len(wanted) > 1 and all(record.no_split for record in manifest.methods.values()):
             raise _unsplittable(*next(iter(manifest.methods.items())))
         artifact, failure = Artifact(file, manifest, find_backend(manifest.backend), devices or [device]), None
@@ -192,7 +201,7 @@ def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = 
         except ArtifactError as error:
             failure = error
         commit.finish_pending(file)
-        if read_manifest(file).files == manifest.files:  # otherwise an export replaced it meanwhile
+        if _version_of(file) == version:  # otherwise an export replaced it meanwhile
             if failure:
                 raise failure
             return artifact

@@ -67,7 +67,12 @@ class Report:
     def __str__(self) -> str:
         rows = [("shapes", line) for line in self.shapes]
         rows += [
-            (title, listing(notes)) for title, notes in (("erased", self.erased), ("lifted", self.lifted)) if notes
+            (title, lead + listing(notes))
+            for title, lead, notes in (
+                ("erased", "", self.erased),
+                ("lifted", "now on the file's own device: ", self.lifted),
+            )
+            if notes
         ]
         rows += [("changed", note) for note in self.changed]
         for device in self.devices:
@@ -75,7 +80,10 @@ class Report:
             if passed:
                 worst = max(check.error or 0 for check in passed)
                 rows.append(("passed", f"{device}: {len(passed)} checks, largest error {worst:.1e}"))
-        rows += [(c.status, f"{c.device}: {c.probe}: {c.detail}") for c in self.checks if c.status != "passed"]
+        unpassed = [check for check in self.checks if check.status != "passed"]
+        rows += [(c.status, f"{c.device}: {c.probe}: {c.detail}") for c in unpassed if c.device != "model"]
+        if rejected := sum(check.device == "model" for check in unpassed):
+            rows.append(("not run", f"{rejected} made-up inputs that the model itself does not accept"))
         return "\n".join([self.headline, *(f"  {title:8} {text}" for title, text in rows)])
 
     __repr__ = __str__

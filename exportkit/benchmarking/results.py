@@ -63,9 +63,9 @@ class Benchmark:
         table = [(list(HEADS), 0.0), *self.cells()]
         widths = [max(len(texts[column]) for texts, _ in table) for column in range(len(HEADS))]
         lines = [f"{self.inputs} on {self.device}"]
-        for texts, share in table:
+        for row, (texts, share) in enumerate(table):
             cells = [(str.ljust if n < 2 else str.rjust)(text, widths[n]) for n, text in enumerate(texts)]
-            lines.append("  ".join([*cells, "#" * round(share * _BAR_WIDTH)]).rstrip())
+            lines.append("  ".join([*cells, "#" * round(share * _BAR_WIDTH) if row else "Time taken"]).rstrip())
         return "\n".join(lines + [f"{row.label}: {row.problem}" for row in self.rows if row.problem])
 
     __repr__ = __str__

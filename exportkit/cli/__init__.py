@@ -66,7 +66,7 @@ def export(
     weights_key: WeightsKey = None,
     allow_pickle: AllowPickle = False,
     method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
-    precision: Annotated[str | None, typer.Option(help="The precision to compute in. Default: the model's.")] = None,
+    precision: Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. Default: the model's.")] = None,
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one of the backend's own options.")] = None,
     verify: Annotated[bool, typer.Option(help="Check the file against the model.")] = True,
     devices: Devices = None,
@@ -105,6 +105,7 @@ def export(
     print(artifact.report)
     for name, file in artifact.manifest.files.items():
         print(f"  wrote    {(out or Path()).parent / name} ({_size(file.size)})")
+    print(f"  wrote    {(out or Path()).parent / artifact.path.name}.json (the manifest)")
     if report:
         artifact.report.save(report)
 
@@ -116,7 +117,7 @@ def bench(
     example_files: Examples = None,
     backends: Annotated[list[str] | None, typer.Option("--backend", "-b", help="Default: every usable one.")] = None,
     precisions: Annotated[
-        list[str] | None, typer.Option("--precision", help="One to try beside the model's own.")
+        list[str] | None, typer.Option("--precision", help="fp32, fp16, bf16 or int8, to try beside the model's own.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="Default: the first GPU, else the CPU.")] = None,
     init: Init = None,
@@ -175,6 +176,7 @@ def inspect(
         size = file.with_name(name).stat().st_size if file.with_name(name).is_file() else None
         state = "" if size == record.size else ", MISSING" if size is None else f", CHANGED to {size} bytes"
         print(f"  file     {name} ({_size(record.size)}{state})")
+    print(f"  file     {file.name}.json (the manifest)")
 
 
 @app.command()

@@ -19,6 +19,8 @@ from exportkit.stages.capture.forks import Scope, emit_branch, emit_tree
 from exportkit.stages.capture.regions import Coverage, Region
 from exportkit.structure import sizes_of
 
+_NOT_TINY = "inputs large enough that no size inside the model shrinks to 0 or 1"
+
 
 @dataclass
 class ValidSizes:
@@ -115,7 +117,7 @@ def _signature(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Ten
 
     shown = [guard for guard in valid.common if not conditions.equal_axes(guard)]
     shown += [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
-    texts = [_text(guard, valid, region) for guard in shown]
+    texts = [_NOT_TINY if _limits_inner_size(guard) else _text(guard, valid, region) for guard in shown]
     return Signature(
         entry.arguments, entry.positional, entry.defaults, first.result,
         ports(input_names, inputs), ports(output_names, outputs), list(dict.fromkeys(texts)), list(state),
@@ -128,6 +130,11 @@ def _exhaustive(choices: list[list[Expr]]) -> bool:
         return False
     (one,), (other,) = choices
     return one[1:] == other[1:] and {one[0], other[0]} in ({"eq", "ne"}, {"le", "gt"}, {"lt", "ge"})
+
+
+def _limits_inner_size(guard: Expr) -> bool:
+    """Its formula would tell a reader nothing."""
+    return conditions.only_excludes_tiny(guard) and len(list(conditions.leaves(guard))) > 2
 
 
 def _text(guard: Expr, valid: ValidSizes, region: Region) -> str:
@@ -156,7 +163,8 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
         if pair := conditions.equal_axes(guard):
             require(guard, " and ".join(str(signature.inputs[index]) for index, _ in pair))
         else:
-            require(guard, _text(guard, valid, region))
+            text = _text(guard, valid, region)
+            require(guard, f"{_NOT_TINY} ({text})" if _limits_inner_size(guard) else text)
 
     # Regions that compute alike need no branch between them.
     distinct: dict[str, tuple[Region, list[Expr]]] = {}

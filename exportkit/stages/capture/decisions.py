@@ -7,6 +7,7 @@ marker in the graph; the model is traced again for the other answer.
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -140,6 +141,7 @@ class Decider(TorchFunctionMode):
     @contextmanager
     def answering(self) -> Iterator[None]:
         original, plain = torch.SymBool.__bool__, torch.Tensor.__bool__
+        thread = threading.get_ident()
 
         def truth(condition: Any) -> bool:
             if not (_torch.is_data_dependent(condition) and _asked_by_model() and _torch.is_tracing_here()):
@@ -151,7 +153,8 @@ class Decider(TorchFunctionMode):
 
         def tensor_truth(tensor: torch.Tensor) -> bool:
             # Patched, since function modes are off inside torch.nn.functional.
-            return self._truth_of(tensor) if _torch.is_tracing_here() else plain(tensor)
+            ours = threading.get_ident() == thread and _torch.is_tracing_here()  # torch's answer is process-wide
+            return self._truth_of(tensor) if ours else plain(tensor)
 
         with patched(torch.SymBool, "__bool__", truth), patched(torch.Tensor, "__bool__", tensor_truth), self:
             yield

@@ -15,7 +15,7 @@ from exportkit.graph.edit import aten, cast, emit, emit_condition
 from exportkit.graph.functional import without_mutation
 from exportkit.graph.program import branch, describe, line_of, loop, outputs_of
 from exportkit.stages.capture import decisions
-from exportkit.stages.capture.repairs import computed_sizes, control_flow, recurrent, size_loops
+from exportkit.stages.capture.repairs import computed_sizes, control_flow, size_loops, twins
 
 _DROPPED = (_torch.SET_GRAD, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _KEPT_META = ("val", "line", "unbacked_bindings")
@@ -70,7 +70,7 @@ class Unpacker:
                 node.target in _DROPPED or str(node.target).startswith("profiler.")
             ):
                 values[node] = made = self._copy(graph, node, values)
-                made.target = recurrent.ORIGINALS.get(node.target, node.target)
+                made.target = twins.ORIGINALS.get(node.target, node.target)
                 if isinstance(node.target, torch._ops.HigherOrderOperator) or "_functorch" in node.target.__module__:
                     raise CaptureError(
                         f"{describe(made)} is not supported.", line_of(made), "use plain tensor operators."

@@ -125,7 +125,8 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe]) -> list
                 f"{name} cannot run in int8 within the accuracy budget: {1 - share:.0%} of its work needs float32.",
                 fix='calibrate on more real examples, or use precision="fp16".',
             )
-        notes.append(f"{name}: {share:.0%} of the layers' multiplications run in int8, with an error of {error:.3f}")
+        accuracy = f"a relative L2 error of {error:.3f} (budget {budget.LIMIT})"
+        notes.append(f"{name}: {share:.0%} of the layers' multiplications run in int8, with {accuracy}")
         if kept:
             names = (module_of(node) or operator_name(node) for layer in kept for node in layer.nodes)
             notes.append(f"kept in fp32, most harmful first: {listing(names, 12)}")

@@ -67,6 +67,21 @@ def _calls(examples: Any, what: str) -> list[Call]:
     return [as_call(example) for example in examples]
 
 
+def _is_preprocessed(args: Any, signature: inspect.Signature) -> bool:
+    """A tokenizer's or processor's result, which holds the model's keyword arguments."""
+    special = isinstance(args, Mapping) and not isinstance(args, dict)
+    return special and any(key in signature.parameters for key in args)
+
+
+def _refuse_generation(model: nn.Module, attribute: str) -> None:
+    method = wrappers.find_method(model, attribute)
+    if attribute == "generate" and getattr(method, "__module__", "").startswith("transformers."):
+        raise InputError(
+            "transformers' generate() is a search written in Python, which a file cannot hold.",
+            fix="export the model itself with its cache, and loop over it; see 'Decoders with a cache' in the docs.",
+        )
+
+
 def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.FreeDims]]:
     model, attribute, shapes, stored = request.model, "forward", request.dynamic_shapes, None
     if isinstance(model, torch.export.ExportedProgram):
@@ -93,7 +108,10 @@ def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.F
     wanted: dict[str, tuple[str, list[Call]]] = {}
     if single:
         args = () if request.args is None else request.args if type(request.args) is tuple else (request.args,)
-        wanted["forward"] = attribute, [Call(*args, **request.kwargs or {})]
+        keywords = dict(request.kwargs or {})
+        if _is_preprocessed(request.args, wrappers.signature_of(model, attribute)):
+            args, keywords = (), {**request.args, **keywords}
+        wanted["forward"] = attribute, [Call(*args, **keywords)]
     elif request.examples is not None:
         wanted["forward"] = attribute, _calls(request.examples, "examples")
     elif not request.methods:
@@ -106,6 +124,8 @@ def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.F
             raise InputError(f"{name!r} cannot be a method's name here: it is given twice, reserved or no identifier.")
         wanted[name] = name, _calls(examples, f"methods[{name!r}]")
 
+    for at, _ in wanted.values():
+        _refuse_generation(model, at)
     entries = [calls.bind(name, at, wrappers.signature_of(model, at), given) for name, (at, given) in wanted.items()]
     if hasattr(shapes, "dynamic_shapes"):  # torch.export.ShapesCollection or AdditionalInputs
         first = wanted[entries[0].name][1][0]

@@ -60,7 +60,7 @@ class View:
         self.strays: list[str] = []
         self.on_host = OnHost()
         self.home = HOST  # where most of the user's weights are
-        self.was_training = any(module.training for module in nn.Module.modules(model))
+        self.was_training = any(m.training and not wrappers.kind_of(m) for m in nn.Module.modules(model))
         self._wrappers = [(m, kind) for m in nn.Module.modules(model) if (kind := wrappers.kind_of(m))]
         self._gathered = shards.gather(model) if shards.is_sharded(model) else {}
         # A train() override may write to weights, as merging LoRA does. Those weights are copied in a second try.
@@ -184,7 +184,11 @@ class View:
             raise
         except Exception as error:
             message = f"The model itself fails on the example: {brief(error)}"
-            raise InputError(message, line_of_error(error), "check the example's shapes and dtypes.") from error
+            raise InputError(
+                message,
+                line_of_error(error),
+                "check that the example has every argument, with the right shapes and dtypes.",
+            ) from error
 
     def run_original(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
         """One call through the user's own wrappers, on their own devices, in eval mode."""

@@ -10,6 +10,7 @@ from exportkit.stages.capture.repairs import (
     control_flow,
     legacy,
     numpy_calls,
+    older_torch,
     recurrent,
     torchvision_functions,
     transformers_functions,
@@ -48,6 +49,8 @@ class Repairs:
         ]
         swaps += untraced.substitutes() if self._as_if_untraced else []
         with ExitStack() as stack:
+            if older_torch.NEEDED:
+                stack.enter_context(older_torch.OlderTorch())
             if self._numpy:
                 swaps += numpy_calls.substitutes()
                 for swap in numpy_calls.protocol():

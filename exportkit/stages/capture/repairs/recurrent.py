@@ -1,5 +1,4 @@
-"""Operators whose own shape functions fix a size or are missing. A twin with a better one is traced in their place,
-and `unpack` puts the real operator back."""
+"""Recurrent layers and packed sequences, with a free time axis."""
 
 from __future__ import annotations
 
@@ -9,20 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from exportkit import _torch
+from exportkit.stages.capture.repairs.twins import TWINS, add_twin
 
 aten = torch.ops.aten
-ORIGINALS: dict[Any, Any] = {}
-_TWINS: dict[Any, Any] = {}
-_library = torch.library.Library("exportkit", "FRAGMENT")
-
-
-def _twin(original: Any, shapes: Callable[..., Any]) -> None:
-    name, schema = str(original).replace(".", "_"), str(_torch.schema(original))
-    _library.define(name + schema[schema.index("(") :].replace("int total_length", "SymInt total_length"))
-    torch.library.register_fake(f"exportkit::{name}", shapes, lib=_library)
-    _TWINS[original] = getattr(torch.ops.exportkit, name).default
-    ORIGINALS[_TWINS[original]] = original
 
 
 def _recurrent(
@@ -55,10 +43,10 @@ def _padded(data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, va
 
 _LAYERS = {torch.lstm: aten.lstm, torch.gru: aten.gru, torch.rnn_tanh: aten.rnn_tanh, torch.rnn_relu: aten.rnn_relu}
 for _family in _LAYERS.values():
-    _twin(_family.input, _recurrent)
-    _twin(_family.data, lambda x, batch_sizes, *rest: _recurrent(x, *rest))
-_twin(aten._pack_padded_sequence.default, _packed)
-_twin(aten._pad_packed_sequence.default, _padded)
+    add_twin(_family.input, _recurrent)
+    add_twin(_family.data, lambda x, batch_sizes, *rest: _recurrent(x, *rest))
+add_twin(aten._pack_padded_sequence.default, _packed)
+add_twin(aten._pad_packed_sequence.default, _padded)
 
 
 class RecurrentLayers(TorchFunctionMode):
@@ -66,13 +54,13 @@ class RecurrentLayers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LAYERS and not kwargs:
-            return _TWINS[_LAYERS[func].data if isinstance(args[3], (list, tuple)) else _LAYERS[func].input](*args)
+            return TWINS[_LAYERS[func].data if isinstance(args[3], (list, tuple)) else _LAYERS[func].input](*args)
         if func is torch._pack_padded_sequence:
-            data, batch_sizes = _TWINS[aten._pack_padded_sequence.default](*args)
+            data, batch_sizes = TWINS[aten._pack_padded_sequence.default](*args)
             batch_sizes.rows = args[1].shape[0]
             return data, batch_sizes
         if func is torch._pad_packed_sequence:
-            return _TWINS[aten._pad_packed_sequence.default](*args)
+            return TWINS[aten._pad_packed_sequence.default](*args)
         if func is torch.Tensor.__getitem__ and hasattr(args[0], "rows") and type(args[1]) is int and args[1] == 0:
             return args[0].rows  # every sequence is present at the first step
         return func(*args, **kwargs or {})
