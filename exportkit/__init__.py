@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from exportkit.stages.verify.options import Verify
     from exportkit.unpinning import unpin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Resolved on first use, so that `import exportkit` does not import torch.
 _HOMES = {

@@ -67,3 +67,9 @@ def test_unpin_a_real_trace(tmp_path):
     jit.trace(model, x.cuda()).save(tmp_path / "pinned.pt")
     assert exportkit.unpin(tmp_path / "pinned.pt", tmp_path / "free.pt", x).status == "passed"
     assert_same(jit.load(tmp_path / "free.pt", map_location="cpu")(x), model.cpu()(x))
+
+
+def test_bench_times_files_on_the_card():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 64)).cuda()
+    result = exportkit.bench(model, torch.randn(32, 64), backends=["onnx", "torchscript"], precisions=["fp16", "int8"])
+    assert result.device == "cuda:0" and not [row.problem for row in result.rows if row.problem]
