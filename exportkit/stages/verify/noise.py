@@ -19,8 +19,8 @@ from exportkit.stages.verify.budget import within_budget
 from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
 
 aten = torch.ops.aten
-# Sizes of the nudge, in units of the dtype's epsilon. Runs stop as soon as the difference is explained.
-_NUDGES = (1, 1, 2, 2, 4, 4, 4, 4, 8, 8, 8, 8, 8, 8, 8, 8)
+# Sizes of the nudge, in units of the dtype's epsilon. Runs stop once the difference is explained, so large come first.
+_NUDGES = (8, 8, 8, 8, 8, 8, 8, 8, 4, 4, 4, 4, 2, 2, 1, 1)
 _MARGIN, _POOL = 3, 1 << 20
 _RUNS_BEFORE_GIVING_UP = 4  # on a result that near-ties decide
 _SUMS = {

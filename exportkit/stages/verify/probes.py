@@ -200,9 +200,8 @@ class _Planner:
         for group in self.together:
             now = self.start[group[0]]
             used = {sizes_of(example)[group[0]] for example in self.entry.examples} | {1}
-            wishes = sizing.candidates(
-                min(now, 2) + step if group[0][1] == 0 and now > 0 and step < 4 else now + step, self.valid.guards
-            )
+            batch = min(now, 2) + step if step < 4 else now + step // 2  # each further row costs a whole run
+            wishes = sizing.candidates(batch if group[0][1] == 0 and now > 0 else now + step, self.valid.guards)
             ranked = sorted((w for w in wishes if w not in used), key=lambda w: w % 2 == 0 or w in sizes.values())
             sizes = self.nearest(sizes, group, ranked)
         return sizes
