@@ -18,7 +18,7 @@ for path in ("a.onnx", "a.pt", "a.pt2"):
     exportkit.export(model, x[:2], path=path).report.to_html()
     torch.testing.assert_close(exportkit.load(path, "cpu")(x), model.module.cpu()(x))
 """
-LOCAL = ["net.py:build", "-i", "float32[2,6]"]
+LOCAL = ["net.py:build", "-i", "float32[64,6]"]
 NEEDING_EXTRAS = {
     "pip install timm": ["export", "timm:resnet18"],
     "pip install torchvision": ["export", "torchvision:resnet18"],
