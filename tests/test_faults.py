@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import exportkit
+from exportkit.artifact.manifest import FileRecord
 from support import BACKENDS, SUFFIX, Net, assert_same, convnet, mlp, natively, python, rows
 
 # Exports a model to each path in a process of its own, under some misfortune. Prints how each try ended.
@@ -120,6 +121,20 @@ def test_two_processes_export_to_one_path(tmp_path):
                 assert exportkit.load(path)(torch.zeros(1, 600)).unique().tolist() in ([1], [2])
     assert [writer.result().split() for writer in writers] == [["done"] * 15] * 2
     assert exportkit.verify(path).status == "passed" and len(list(tmp_path.iterdir())) == 3
+
+
+def test_artifact_is_replaced_while_it_is_being_loaded(tmp_path, monkeypatch):
+    path, model, (x,) = tmp_path / "m.onnx", mlp(), *rows(3)
+    exportkit.export(mlp(), x, path=path)
+
+    def replace_then_hash(file, plain=FileRecord.of):
+        if "probes" in file.name:
+            monkeypatch.undo()
+            exportkit.export(model, x, path=path)
+        return plain(file)
+
+    monkeypatch.setattr(FileRecord, "of", replace_then_hash)
+    assert_same(exportkit.load(path)(x), model(x))
 
 
 def test_threads_export_one_model():

@@ -158,13 +158,17 @@ def read_manifest(path: Path) -> Manifest:
 def check_files(folder: Path, manifest: Manifest) -> None:
     fix = "copy all of the artifact's files again, or export again."
     for name, recorded in manifest.files.items():
-        if not (file := folder / name).is_file():
+        try:
+            found = FileRecord.of(file) if (file := folder / name).is_file() else None
+        except OSError as error:  # an export may have removed it just now
+            raise ArtifactError(f"{file} cannot be read: {error.strerror}.", fix=fix) from error
+        if found is None:
             raise ArtifactError(f"{file} is missing; the manifest lists it.", fix=fix)
-        if (size := file.stat().st_size) < recorded.size:
+        if (size := found.size) < recorded.size:
             raise ArtifactError(
                 f"{file} is truncated, or belongs to another export: {size} bytes of {recorded.size}.", fix=fix
             )
-        if FileRecord.of(file) != recorded:
+        if found != recorded:
             raise ArtifactError(
                 f"{file} was altered, or belongs to another export: its hash does not match the manifest.", fix=fix
             )
