@@ -63,6 +63,10 @@ class Backend(ABC):
     def load(self, path: Path, device: torch.device) -> Runner:
         """Open a native file on that very device, or raise."""
 
+    def recognizes(self, path: Path) -> bool:
+        """Whether an existing file is of this format. An export replaces no other file, except its own predecessor."""
+        return False
+
     def missing(self) -> str | None:
         """What to install before the backend can be used here, if anything."""
         return None

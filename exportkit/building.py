@@ -31,6 +31,8 @@ class Target:
         """From the user's arguments, which are checked."""
         if fix := backend.missing():
             raise InputError(f"The {backend.name} backend cannot be used here yet: {fix}")
+        if path:
+            commit.check_early(path, backend.recognizes)
         return cls(backend, path, checked_options(backend, options), precisions.checked(precision, backend), verify)
 
 
@@ -55,10 +57,10 @@ def _build(captured: Captured, target: Target) -> Artifact:
     path = target.path or Path(temporary.name, "model" + backend.suffix)  # type: ignore[union-attr]
     report = captured.new_report(backend.name)
     program = precisions.apply(target.precision, captured, backend, report)
-    with commit.staging(path) as staged:
+    with commit.staging(path, backend.recognizes) as staged:
         manifest, stand_in = lower(backend, program, staged, target.options, report)
-        manifest.precision = target.precision
+        manifest.precision, manifest.modes = target.precision, captured.prepared.modes
         written = Written(program, backend, target.options, staged, manifest, stand_in)
         cross_check(captured, written, target.verify, target.precision)
-        commit.commit(staged, manifest, path)
+        commit.commit(staged, manifest, path, backend.recognizes)
     return Artifact(path, manifest, backend, keep=temporary)

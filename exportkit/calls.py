@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,13 +48,32 @@ class Entry:
     defaults: dict[str, Spec]
     paths: list[str]
     examples: list[list[torch.Tensor]]  # private copies, on the host
+    extra_keywords: list[str]  # the arguments that go to `**kwargs`
+    zeros: dict[str, str] = dataclasses.field(default_factory=dict)  # see `Signature.zeros`
+
+    @functools.cached_property
+    def places(self) -> list[tuple[tuple[Any, ...], Spec]]:
+        """For each flat input: the keys that lead to it, and whether it is a tensor or a number."""
+        return [(path, spec) for path, spec in structure.walk(self.arguments) if spec.kind in ("tensor", "number")]
+
+    def filled(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        """Fresh arguments that hold these tensors, by name."""
+        given = dict(zip(self.positional, self.template.args, strict=False)) | self.template.kwargs
+        supply = (t.item() if spec.kind == "number" else t for t, (_, spec) in zip(tensors, self.places, strict=True))
+        return {name: structure.refill(given[name], supply) for name in self.order}
+
+    def invoke(self, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
+        leading = self.positional[: len(self.template.args)]
+        return function(*(named[name] for name in leading), **{k: v for k, v in named.items() if k not in leading})
 
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        given = dict(zip(self.positional, self.template.args, strict=False)) | self.template.kwargs
-        supply = iter(tensors)
-        filled = {name: structure.refill(given[name], supply) for name in self.order}
-        args = [filled.pop(name) for name in self.positional[: len(self.template.args)]]
-        return function(*args, **filled)
+        return self.invoke(function, self.filled(tensors))
+
+
+def cloned(tensors: Sequence[torch.Tensor], device: Any = None) -> list[torch.Tensor]:
+    """Copies, of which those are one object that were one."""
+    copies = {id(tensor): tensor.to(device or tensor.device, copy=True) for tensor in tensors}
+    return [copies[id(tensor)] for tensor in tensors]
 
 
 def _named(call: Call, signature: inspect.Signature, method: str) -> tuple[list[str], dict[str, Any]]:
@@ -81,15 +101,43 @@ def _host_copy(tensor: torch.Tensor, path: str) -> torch.Tensor:
         return plain.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def bind(name: str, attribute: str, signature: inspect.Signature, calls: Sequence[Call]) -> Entry:
+def _as_number(kind: str, _: Spec) -> Spec:
+    return Spec("number", kind)
+
+
+def _numbers_that_differ(calls: Sequence[Mapping[str, Any]]) -> set[tuple[Any, ...]]:
+    seen: dict[tuple[Any, ...], set[Any]] = {}
+    for path, spec in (level for named in calls for level in structure.walk(structure.flatten(named)[1])):
+        if spec.kind == "constant" and type(spec.value) in (int, float):
+            seen.setdefault(path, set()).add(spec.value)
+    return {path for path, values in seen.items() if len(values) > 1}
+
+
+def bind(
+    name: str, attribute: str, signature: inspect.Signature, calls: Sequence[Call], numbers: Collection[Any] = ()
+) -> Entry:
+    """Python numbers become inputs if they differ between the calls, or their keys are among `numbers`."""
     positional, first = _named(calls[0], signature, attribute)
+    given = [_named(call, signature, attribute)[1] for call in calls]
+    kinds: dict[tuple[Any, ...], str] = {}
+    numbers = {*numbers, *_numbers_that_differ(given)}
+
+    def lifted(path: tuple[Any, ...], leaf: Any) -> Any:
+        if path not in numbers or not isinstance(leaf, (int, float)):
+            return leaf
+        kinds[path] = "float" if kinds.get(path) == "float" else type(leaf).__name__
+        return structure.as_tensor(float(leaf) if kinds[path] == "float" else leaf)
+
+    *_, first = (structure.map_leaves(named, lifted) for named in reversed(given))
     leaves, arguments = structure.flatten(first)
+    for path, kind in kinds.items():
+        arguments = structure.with_spec_at(arguments, path, functools.partial(_as_number, kind))
     paths = [path for path, _ in leaves]
     examples = []
-    for number, call in enumerate(calls, 1):
+    for number, named in enumerate(given, 1):
         tensors: list[torch.Tensor] = []
         try:
-            structure.collect(arguments, _named(call, signature, attribute)[1], attribute, tensors)
+            structure.collect(arguments, named, attribute, tensors)
         except InputError as error:
             raise InputError(
                 f"Example {number} differs from example 1 in more than sizes and values: {error.message}",
@@ -101,12 +149,14 @@ def bind(name: str, attribute: str, signature: inspect.Signature, calls: Sequenc
                     f"`{path}` is {known.dtype} with {known.ndim} dims in example 1, "
                     f"and {tensor.dtype} with {tensor.ndim} dims in example {number}."
                 )
-        examples.append([_host_copy(tensor, path) for tensor, path in zip(tensors, paths, strict=True)])
+        copies = {id(tensor): _host_copy(tensor, path) for tensor, path in zip(tensors, paths, strict=True)}
+        examples.append([copies[id(tensor)] for tensor in tensors])
     defaults = {
         key: Spec("constant", parameter.default)
         for key, parameter in signature.parameters.items()
         if key not in first and isinstance(parameter.default, (bool, int, type(None)))
     }
-    entry = Entry(name, attribute, calls[0], list(first), arguments, positional, defaults, paths, examples)
+    extra = [key for key in calls[0].kwargs if key not in signature.parameters]
+    entry = Entry(name, attribute, calls[0], list(first), arguments, positional, defaults, paths, examples, extra)
     # The template is kept for its classes; it must not follow later changes to the user's containers.
-    return dataclasses.replace(entry, template=entry.call(Call, examples[0]))
+    return dataclasses.replace(entry, template=entry.invoke(Call, structure.refill(first, iter(examples[0]))))

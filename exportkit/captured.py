@@ -9,15 +9,18 @@ from torch.export import ExportedProgram
 
 from exportkit.artifact.report import Check, Report
 from exportkit.console import progress
-from exportkit.errors import ExportError, listing
+from exportkit.errors import ExportError, InputError, listing
 from exportkit.stages.capture.stage import capture_program
 from exportkit.stages.passes import PASSES, run_pass
 from exportkit.stages.prepare.stage import Prepared
+from exportkit.stages.prepare.staleness import ModelVersion
 from exportkit.stages.verify import probes, reference
 
 
 class Captured:
-    """It shares the model's weights: capture again after changing them."""
+    """A model traced once, to export to several backends. It shares the model's weights, so those must not change."""
+
+    _version: ModelVersion | None = None
 
     def __init__(self, prepared: Prepared, as_if_untraced: bool = False) -> None:
         self._as_if_untraced = as_if_untraced
@@ -27,8 +30,19 @@ class Captured:
         self.program = self.traced.program.copy()
         self._notes = {step.__name__: run_pass(step, self.program) for step in PASSES}
 
+    def watching_the_model(self) -> Captured:
+        """For a capture that the user holds on to."""
+        self._version = ModelVersion(self.view)
+        return self
+
+    def refuse_if_stale(self) -> None:
+        if self._version and (names := self._version.changed(self.traced.scratch)):
+            changed = listing(f"`{name}`" for name in names)
+            raise InputError(f"The model has changed since it was captured: {changed}.", fix="capture it again.")
+
     def exported_program(self, method: str = "forward") -> ExportedProgram:
         """One method as a standard ExportedProgram, with flat inputs and outputs."""
+        self.refuse_if_stale()
         return self.program.exported_program(method)
 
     def new_report(self, backend: str) -> Report:
@@ -42,7 +56,7 @@ class Captured:
             backend,
             erased=list(view.erased),
             lifted=[*view.strays, *view.on_host.redirected, *self._notes["lift_devices"]],
-            changed=["train mode was exported as eval mode"] * view.was_training + self.traced.notes,
+            changed=["train mode was exported as eval mode"] * bool(view.was_training) + self.traced.notes,
             shapes=shapes,
         )
 

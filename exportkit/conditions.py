@@ -31,7 +31,11 @@ def size(axis: Axis) -> Expr:
 
 
 def join(name: str, parts: Iterable[Expr]) -> Expr:
-    return functools.reduce(lambda left, right: (name, left, right), parts)
+    """Many parts are joined as a balanced tree, so that no recursion over the result goes deep."""
+    items = list(parts)
+    if len(items) > 16:
+        return (name, join(name, items[: len(items) // 2]), join(name, items[len(items) // 2 :]))
+    return functools.reduce(lambda left, right: (name, left, right), items)
 
 
 def all_of(parts: list[Expr]) -> Expr:
@@ -89,6 +93,25 @@ def text(expr: Expr, name: Callable[[Axis], str], nested: bool = False) -> str:
     return f"({inner})" if nested else inner
 
 
+def substituted(expr: Expr, values: Mapping[Axis, int | Axis]) -> Expr:
+    """With numbers or other axes in the place of some axes, and what then has no axis left evaluated."""
+    if not isinstance(expr, tuple):
+        return expr
+    if expr[0] == "size":
+        value = values.get(expr[1:], expr[1:])
+        return size(value) if isinstance(value, tuple) else value
+    parts = [substituted(part, values) for part in expr[1:]]
+    if expr[0] == "eq" and parts[0] == parts[1]:
+        return True
+    if expr[0] == "or" and any(part is True for part in parts):
+        return True
+    is_constant = not any(isinstance(part, tuple) for part in parts)
+    try:
+        return evaluate((expr[0], *parts), {}) if is_constant else (expr[0], *parts)
+    except (ArithmeticError, ValueError):
+        return False
+
+
 def simplified(expr: Expr) -> Expr:
     """The plain form of what slicing leaves behind: `min(512, n) == n` is `n <= 512`."""
     match expr:
@@ -129,3 +152,10 @@ def only_excludes_tiny(expr: Expr) -> bool:
         case ("or", left, right):
             return only_excludes_tiny(left) and only_excludes_tiny(right)
     return False
+
+
+def is_linear(expr: Expr) -> bool:
+    """An equation such as `total == past + new` ties inputs together; it is no choice of the model's."""
+    if not isinstance(expr, tuple) or expr[0] == "size":
+        return True
+    return expr[0] in ("eq", "add", "mul") and all(map(is_linear, expr[1:]))

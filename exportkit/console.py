@@ -7,13 +7,21 @@ import io
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
+
+from exportkit.patching import replaced
 
 log = logging.getLogger("exportkit")
 _listener: ContextVar[Callable[[str], object] | None] = ContextVar("listener", default=None)
+_is_quiet = ContextVar("is_quiet", default=False)
+# The first thread to be quiet installs the hooks, and the last removes them.
+_quiet_lock, _hooks = threading.Lock(), ExitStack()
+_quiet_blocks: list[None] = []
 
 
 def progress(text: str) -> None:
@@ -55,27 +63,67 @@ def debug_log(path: str | os.PathLike[str]) -> Iterator[None]:
         handler.close()
 
 
+class _InQuietThread(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _is_quiet.get()
+
+
+class _AnyQuietWarning(Warning, metaclass=_InQuietThread):
+    """As the category of a filter, it matches every warning of a quiet thread and none of any other."""
+
+
+def _unless_quiet(record: logging.LogRecord) -> bool:
+    is_diverted = _is_quiet.get() and record.name.partition(".")[0] == "torch"  # the handler may serve other loggers
+    if is_diverted:
+        log.debug("%s: %s", record.name, record.getMessage())
+    return not is_diverted
+
+
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Send warnings, torch's loggers and its graph dumps to the debug log."""
-    chatter = io.StringIO()
-    diverted = logging.StreamHandler(chatter)
+def _diverting() -> Iterator[None]:
+    """The process-wide hooks of `quiet`. They pass on whatever other threads say."""
+    show: Any = warnings.showwarning
+
+    def showwarning(message: Any, *details: Any, **named: Any) -> None:
+        if _is_quiet.get():
+            log.debug("warning: %s", message)
+        else:
+            show(message, *details, **named)
+
     with ExitStack() as stack:
         if path := os.environ.get("EXPORTKIT_LOG"):
             stack.enter_context(debug_log(path))
-        stack.callback(lambda: log.debug("%s", chatter.getvalue()) if chatter.tell() else None)
         for name, logger in list(logging.root.manager.loggerDict.items()):
-            if name.partition(".")[0] == "torch" and isinstance(logger, logging.Logger) and logger.handlers:
-                stack.callback(setattr, logger, "handlers", logger.handlers)
-                logger.handlers = [diverted]
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("default")
-        warnings.showwarning = lambda message, *_, **__: log.debug("warning: %s", message)
-        try:
-            yield
-        except Exception:
-            log.debug("failed", exc_info=True)
-            raise
+            for handler in getattr(logger, "handlers", ()) if name.partition(".")[0] == "torch" else ():
+                handler.addFilter(_unless_quiet)
+                stack.callback(handler.removeFilter, _unless_quiet)
+        stack.enter_context(replaced(warnings, "showwarning", showwarning))
+        filters: Any = warnings.filters
+        filters.insert(0, always := ("always", None, _AnyQuietWarning, None, 0))
+        stack.enter_context(suppress(ValueError))  # the filters may have been reset
+        stack.callback(filters.remove, always)
+        yield
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Send this thread's warnings, and what it tells torch's loggers, to the debug log."""
+    with _quiet_lock:
+        if not _quiet_blocks:
+            _hooks.enter_context(_diverting())
+        _quiet_blocks.append(None)
+    token = _is_quiet.set(True)
+    try:
+        yield
+    except Exception:
+        log.debug("failed", exc_info=True)
+        raise
+    finally:
+        _is_quiet.reset(token)
+        with _quiet_lock:
+            _quiet_blocks.pop()
+            if not _quiet_blocks:
+                _hooks.close()
 
 
 @contextmanager
@@ -90,12 +138,22 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
+class _StreamByThread:
+    def __init__(self, own: Any, others: Any) -> None:
+        self._streams, self._others = {threading.get_ident(): own}, others
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streams.get(threading.get_ident(), self._others), name)
+
+
 @contextmanager
 def muted_stderr() -> Iterator[None]:
-    """torch.export prints the partial graph when it fails."""
-    with redirect_stderr(io.StringIO()) as printed:
+    """Send what this thread prints to standard error, such as the graph of a failed trace, to the debug log."""
+    printed = io.StringIO()
+    with replaced(sys, "stderr", stream := _StreamByThread(printed, sys.stderr)):
         try:
             yield
         finally:
+            stream._streams.clear()  # a logging handler that was made meanwhile keeps the stream
             if printed.tell():
                 log.debug("%s", printed.getvalue())

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from exportkit.errors import NeedsFixedSizes
 from exportkit.graph.program import Method, Program, inputs_of
 
 Opened = TypeVar("Opened")
+_READING = threading.Lock()  # torch.export.load keeps its reader in a global
 _PER_NODE, _OVERHEAD = 8 << 10, 1 << 20  # generous bounds on an archive's bytes besides its weights
 
 
@@ -37,7 +39,7 @@ def operator_notes(program: Program) -> list[str]:
 
 def open_with_operators(read: Callable[[], Opened]) -> Opened:
     """Open a file quietly. torchvision's operators exist only once it is imported, so that is tried on demand."""
-    with quiet():
+    with _READING, quiet():
         try:
             return read()
         except Exception:

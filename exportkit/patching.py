@@ -1,10 +1,13 @@
-"""Temporary replacement of attributes, always undone."""
+"""Temporary replacement of functions and classes, for the calling thread only, and always undone."""
 
 from __future__ import annotations
 
+import builtins
+import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,23 +17,62 @@ _NOT_THE_MODELS = sys.stdlib_module_names | {"torch", "exportkit"}
 
 
 @contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def _on_this_thread(value: Any, original: Any) -> Iterator[Any]:
+    """A callable that is `value` for this thread while the block lasts, and `original` otherwise."""
+    owners = {threading.get_ident()}
+
+    def current() -> Any:
+        return value if threading.get_ident() in owners else original
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return current()(*args, **kwargs)
+
+    try:
+        if isinstance(value, type):
+            methods = {
+                "__call__": staticmethod(dispatch),
+                "__instancecheck__": lambda _, instance: isinstance(instance, current()),
+            }
+            yield type("ByThread", (type(value),), methods)(value.__name__, (value,), {})
+        else:
+            yield functools.wraps(original, ("__name__", "__module__", "__doc__"), ())(dispatch)
+    finally:
+        owners.clear()  # someone may have imported the replacement meanwhile
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for all threads."""
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 @contextmanager
-def bound(namespace: Namespace, name: str, value: Any) -> Iterator[None]:
-    before = namespace.get(name, _ABSENT)
-    namespace[name] = value
-    try:
+def patched(owner: Any, name: str, value: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function, method or class. Other threads keep calling the original."""
+    with _on_this_thread(value, getattr(owner, name, None)) as dispatcher, replaced(owner, name, dispatcher):
         yield
-    finally:
-        namespace.pop(name) if before is _ABSENT else namespace.update({name: before})
+
+
+@contextmanager
+def bound(namespace: Namespace, name: str, value: Callable[..., Any]) -> Iterator[None]:
+    """`patched` for a global or a builtin, as one module's code sees it."""
+    before = namespace.get(name, _ABSENT)
+    with _on_this_thread(value, getattr(builtins, name) if before is _ABSENT else before) as namespace[name]:
+        try:
+            yield
+        finally:
+            if before is _ABSENT:
+                del namespace[name]
+            else:
+                namespace[name] = before
 
 
 @contextmanager

@@ -41,6 +41,7 @@ def _prepare(request: Request, ranks: Ranks) -> Prepared | None:
         return prepare(request, ranks)
     if any(value is not None for name, value in vars(request).items() if name != "model"):
         raise InputError("A capture already holds its examples and shapes; give those to capture().")
+    request.model.refuse_if_stale()
     return None
 
 
@@ -56,14 +57,15 @@ def capture(
     examples: Sequence[Any] | None = None,
     methods: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    modes: str | None = None,
 ) -> Captured:
     """Capture a model once, to `export` it to several backends. The arguments are those of `export`."""
-    request = Request(model, args, kwargs, examples, methods, dynamic_shapes)
+    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
     with _exclusive():
         ranks = request.ranks()
         prepared = _prepare(request, ranks)
         with ranks.together():
-            return Captured(prepared) if prepared else model
+            return Captured(prepared).watching_the_model() if prepared else model
 
 
 def export(
@@ -76,6 +78,7 @@ def export(
     examples: Sequence[Any] | None = None,
     methods: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    modes: str | None = None,
     precision: str | None = None,
     verify: bool | Verify = True,
     options: Any = None,
@@ -91,11 +94,13 @@ def export(
         examples: Several calls in place of `args`: tuples, dicts of keywords, or `Call` objects.
         methods: Example calls by method name, for entry points other than `forward`.
         dynamic_shapes: The free dims in torch.export's form, in place of the default ones.
+        modes: "eval" exports all submodules in eval mode, "keep" each in the mode that it is in. Default: as "eval",
+            but an eval model with parts in train mode is refused.
         precision: The precision to compute in. Default: the model's own.
         verify: False skips the cross-check; a `Verify` sets its devices and tolerance.
         options: The backend's own options.
     """
-    request = Request(model, args, kwargs, examples, methods, dynamic_shapes)
+    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
     with _exclusive():
         ranks = request.ranks()
         with ranks.together():
@@ -134,6 +139,7 @@ def bench(
     examples: Sequence[Any] | None = None,
     methods: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    modes: str | None = None,
     backends: Sequence[str | Backend] | None = None,
     precisions: Sequence[str] | None = None,
     device: Any = None,
@@ -143,7 +149,7 @@ def bench(
     """Export one capture every way, check each file, and time the first example beside the eager model.
 
     Args:
-        model: As for `export`, and so are `args`, `kwargs`, `examples`, `methods`, `dynamic_shapes` and `verify`.
+        model: As for `export`, and so are `args`, `kwargs`, `verify` and the others that describe the model.
         backends: Default: all that are installed.
         precisions: Those to try beside the model's own.
         device: Default: the first GPU, else the CPU.
@@ -152,6 +158,8 @@ def bench(
     from exportkit.benchmarking.contest import Contest
 
     contest = Contest.of(backends, precisions, device, as_options(verify), options)
-    captured = capture(model, args, kwargs, examples=examples, methods=methods, dynamic_shapes=dynamic_shapes)
+    captured = capture(
+        model, args, kwargs, examples=examples, methods=methods, dynamic_shapes=dynamic_shapes, modes=modes
+    )
     with _exclusive():
         return contest.run(captured)

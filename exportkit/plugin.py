@@ -23,6 +23,7 @@ from exportkit.graph.program import (
     operator_name,
     outputs_of,
 )
+from exportkit.graph.rows import allow_empty_batch
 from exportkit.graph.slices import first_failing
 from exportkit.native import (
     open_with_operators,
@@ -32,6 +33,7 @@ from exportkit.native import (
     save_archive,
     torch_runner,
 )
+from exportkit.overwriting import archive_names
 from exportkit.patching import patched
 from exportkit.stages.passes.fold_batch_norm import fold_batch_norm
 
@@ -50,6 +52,8 @@ __all__ = [
     "Program",
     "Runner",
     "Signature",
+    "allow_empty_batch",
+    "archive_names",
     "arguments",
     "branch",
     "brief",

@@ -9,10 +9,13 @@ import torch
 
 from exportkit import conditions
 from exportkit.conditions import Axis, Expr, Sizes
+from exportkit.invariants import with_invariants
+from exportkit.structure import sizes_of
 
 Group = tuple[Axis, ...]
 # Trial inputs stay affordable: at most this many elements, or a few times the example.
 _ELEMENTS, _GROWTH = 1 << 18, 6
+_LITTLE_WORK = 2e10  # under a second on one core
 
 
 def groups_of(axes: Iterable[Axis], guards: Iterable[Expr]) -> list[Group]:
@@ -33,6 +36,15 @@ def _elements(sizes: Sizes) -> int:
 def affordable(sizes: Sizes, start: Sizes) -> bool:
     longest = max(sizes.values(), default=0) <= max(8200, _GROWTH * max(start.values(), default=0))
     return longest and _elements(sizes) <= max(_ELEMENTS, _GROWTH * _elements(start))
+
+
+def is_cheap(sizes: Sizes, start: Sizes, work: int) -> bool:
+    """Whether a run costs a few times one at `start`, which takes `work` multiplications, or little in any case."""
+    factors: dict[int, float] = {}
+    for (index, dim), size in sizes.items():
+        factors[index] = factors.get(index, 1) * size / max(start[index, dim], 1)
+    growth = max(factors.values(), default=1)
+    return growth <= _GROWTH or growth * work <= _LITTLE_WORK
 
 
 def candidates(size: int, guards: Iterable[Expr]) -> list[int]:
@@ -94,4 +106,4 @@ def resized(tensors: Sequence[torch.Tensor], sizes: Sizes) -> list[torch.Tensor]
             if size != tensor.shape[dim]:
                 tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
         result.append(tensor if tensor.numel() else tensor.new_zeros(shape))
-    return result
+    return result if sizes == sizes_of(tensors) else with_invariants(tensors, result)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from exportkit.errors import InputError, brief, suggestion
+from exportkit.overwriting import note_input
 
 MAX_ELEMENTS, MAX_DIMS = 1 << 30, 16
 _DTYPES = "float16 bfloat16 float32 float64 complex64 complex128 bool uint8 int8 int16 int32 int64".split()
@@ -73,6 +74,7 @@ def _from_file(path: Path) -> Any:
     import torch
 
     try:
+        note_input(path)
         match path.suffix.lower():
             case ".npy":
                 return torch.from_numpy(np.load(path))

@@ -12,7 +12,7 @@ import math
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,11 +108,14 @@ def tensors_of(tree: Any) -> list[Any]:
 
 def refill(tree: Any, tensors: Iterator[Any]) -> Any:
     """A fresh copy of `tree`, with its own classes, that holds other tensors."""
-    if isinstance(tree, torch.Tensor):
-        return next(tensors)
+    return map_leaves(tree, lambda _, leaf: next(tensors) if isinstance(leaf, torch.Tensor) else leaf)
+
+
+def map_leaves(tree: Any, change: Callable[[tuple[Any, ...], Any], Any], path: tuple[Any, ...] = ()) -> Any:
+    """A fresh copy of `tree`, with `change(keys, leaf)` in the place of each leaf."""
     if (parts := _parts(tree)) is None:
-        return tree
-    kind, members = parts[0], {key: refill(member, tensors) for key, member in parts[1].items()}
+        return change(path, tree)
+    kind, members = parts[0], {key: map_leaves(member, change, (*path, key)) for key, member in parts[1].items()}
     if kind == "namedtuple":
         return tuple.__new__(type(tree), members.values())
     if kind in ("list", "tuple"):
@@ -121,8 +124,50 @@ def refill(tree: Any, tensors: Iterator[Any]) -> Any:
         return members
     fresh = copy.copy(tree)
     for key, member in members.items():
-        fresh.__setitem__(key, member) if kind == "dict" else object.__setattr__(fresh, key, member)
+        assign(fresh, key, member)
     return fresh
+
+
+def leaves_by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    if len(path) > MAX_DEPTH or (parts := _parts(tree)) is None:
+        return {path: tree}
+    return {at: leaf for key, member in parts[1].items() for at, leaf in leaves_by_path(member, (*path, key)).items()}
+
+
+def assign(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, (Mapping, list)):
+        container[slice(None) if key == ":" and isinstance(container, list) else key] = value  # type: ignore[index]
+    else:
+        object.__setattr__(container, key, value)
+
+
+def as_tensor(number: Any) -> torch.Tensor:
+    """A plain or symbolic number as a file takes and returns it."""
+    is_float, is_bool = isinstance(number, (float, torch.SymFloat)), isinstance(number, (bool, torch.SymBool))
+    return torch.scalar_tensor(number, dtype=torch.float64 if is_float else torch.bool if is_bool else torch.int64)
+
+
+def check_order(spec: Spec, keys: Iterable[Any], path: str) -> None:
+    if (given := [key for key in keys if key in spec.keys]) != [key for key in spec.keys if key in given]:
+        raise InputError(
+            f"The model reads the keys of `{path}` in order, and was exported with {list(spec.keys)}, not {given}.",
+            fix="pass them in that order, or export again.",
+        )
+
+
+def with_spec_at(spec: Spec, path: Sequence[Any], change: Callable[[Spec], Spec]) -> Spec:
+    if not path:
+        return change(spec)
+    pairs = zip(spec.keys, spec.children, strict=True)
+    children = (with_spec_at(child, path[1:], change) if key == path[0] else child for key, child in pairs)
+    return dataclasses.replace(spec, children=tuple(children))
+
+
+def walk(spec: Spec, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Spec]]:
+    """Each level of a description with the keys that lead to it, in the order of the flat tensors."""
+    yield path, spec
+    for key, child in zip(spec.keys, spec.children, strict=True):
+        yield from walk(child, (*path, key))
 
 
 def collect(spec: Spec, tree: Any, path: str, tensors: list[torch.Tensor]) -> None:
@@ -131,6 +176,10 @@ def collect(spec: Spec, tree: Any, path: str, tensors: list[torch.Tensor]) -> No
         if not isinstance(tree, torch.Tensor):
             raise InputError(f"`{path}` must be a tensor, not {type(tree).__name__}.")
         tensors.append(tree)
+    elif spec.kind == "number":
+        if type(tree).__name__ not in ("int", spec.value):
+            raise InputError(f"`{path}` must be a Python {spec.value}, not {type(tree).__name__}.")
+        tensors.append(as_tensor(float(tree) if spec.value == "float" else tree))
     elif spec.kind in ("dict", "object", "namedtuple", "list", "tuple"):
         members = (_parts(tree) or ("", {None: None}))[1]
         if spec.kind == "namedtuple" and isinstance(tree, (list, tuple)) and len(tree) == len(spec.keys):
@@ -138,6 +187,8 @@ def collect(spec: Spec, tree: Any, path: str, tensors: list[torch.Tensor]) -> No
         if members.keys() != set(spec.keys):
             wanted = f"{len(spec.keys)} items" if spec.kind in ("list", "tuple") else f"the keys {list(spec.keys)}"
             raise InputError(f"`{path}` was exported with {wanted}, and this call differs.", fix="export again.")
+        if spec.ordered:
+            check_order(spec, members, path)
         for key, child in zip(spec.keys, spec.children, strict=True):
             collect(child, members[key], f"{path}.{key}", tensors)
     elif (given := flatten(tree, path)[1]) != spec:

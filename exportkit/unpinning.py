@@ -17,15 +17,18 @@ from exportkit.artifact.manifest import manifest_path
 from exportkit.artifact.report import Check, Report, Status
 from exportkit.errors import ArtifactError, InputError, brief
 from exportkit.native import open_with_operators
+from exportkit.overwriting import is_torchscript
 from exportkit.stages import commit
 from exportkit.stages.passes.lift_devices import HOST_OPERANDS
-from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import simulation
 from exportkit.stages.verify.checker import is_out_of_memory
 from exportkit.stages.verify.compare import compare
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.reference import full_float32
 from exportkit.stages.verify.stage import devices_to_check
+
+_ON_ANSWERS = ("aten::eq", "aten::ne", "aten::__not__", "aten::format", "prim::RaiseException", "prim::Print")
+_PLACING = ("aten::to", "aten::cuda", "aten::device", "prim::device", "prim::Constant", "prim::GetAttr", *_ON_ANSWERS)
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -57,6 +60,43 @@ def _is_meant_for_host(use: Any) -> bool:
     return bool(uses) and all(_host_operand(later.user) == later.offset for later in uses)
 
 
+def _tested(value: Any) -> Iterator[Any]:
+    """The nodes that turn a device into something else than a placement, such as `==`, `.type` or `.index`."""
+    for use in value.uses():
+        results = list(use.user.outputs())
+        if use.user.kind() == "prim::Return" and (owner := use.user.owningBlock().owningNode()):
+            yield from (
+                test for result in owner.outputs() if "Device" in str(result.type()) for test in _tested(result)
+            )
+        elif any("Device" in str(result.type()) for result in results):
+            yield from (test for result in results for test in _tested(result))
+        elif not any(result.type().kind() == "TensorType" for result in results) and results:
+            yield use.user
+
+
+def _only_places(test: Any) -> bool:
+    """Whether the answer decides no more than to move tensors or to raise, as in `if x.device != d: x = x.to(d)`."""
+
+    def moves(choice: Any) -> bool:
+        if not all(node.kind() in _PLACING for block in choice.blocks() for node in _nodes(block)):
+            return False
+        sides = [[_moved(value) for value in block.outputs()] for block in choice.blocks()]
+        return all(a.unique() == b.unique() or "Device" in str(a.type()) for a, b in zip(*sides, strict=True))
+
+    users = [use.user for result in test.outputs() for use in result.uses()]
+    return all(
+        moves(user) if user.kind() == "prim::If" else user.kind() in _ON_ANSWERS and _only_places(user)
+        for user in users
+    )
+
+
+def _moved(value: Any) -> Any:
+    """The tensor that a value is a copy of on another device."""
+    node = value.node()
+    copies = node.kind() == "aten::cuda" or (node.kind() == "aten::to" and "Device" in str(node.inputsAt(1).type()))
+    return _moved(node.inputsAt(0)) if copies else value
+
+
 def _own_device(graph: Any, module: Any) -> Any:
     """A value for the device of the module's weights, or else of the method's first tensor."""
     value, *arguments = graph.inputs()
@@ -77,6 +117,13 @@ def _rewrite(method: Any, module: Any) -> list[str]:
     graph, lifted = method.graph, []
     _torch.inline_script(graph)  # so that submodules without weights use their owner's device
     nodes = list(_nodes(graph))
+    for node in nodes:
+        pinned = node.kind() != "aten::cuda" and _pinned_device(node)
+        if pinned and not all(map(_only_places, _tested(node.output()))):
+            raise ArtifactError(
+                f"{method.name} tests a device against {pinned}, and computes something else depending on the answer.",
+                fix="remove that test from the source, or export the model itself with exportkit.export.",
+            )
     with graph.insert_point_guard(nodes[0]):
         device = _own_device(graph, module)
     for node in nodes:
@@ -138,7 +185,7 @@ def _on_host(source: Path) -> Any:
 
 def _call(module: Any, method: str, inputs: Any, device: Any) -> list[torch.Tensor]:
     moved = _torch.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), inputs)
-    with seeded(), full_float32(), torch.no_grad():
+    with _torch.Seeded(), full_float32(), torch.no_grad():
         return [tensor.cpu() for tensor in structure.tensors_of(getattr(module, method)(*moved))]
 
 
@@ -194,7 +241,7 @@ def unpin(source: PathLike, destination: PathLike, inputs: Any = None) -> Report
                 report.lifted += [
                     f"{device} in {path}.{name}".replace(" .", " ") for device in dict.fromkeys(_rewrite(method, part))
                 ]
-        with commit.staging(new) as staged:
+        with commit.staging(new, is_torchscript) as staged:
             with staged.open("wb") as file:
                 _torch.save_script(module, file, _extra_files=extra)
             _refuse_leftovers(staged)

@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import FrameType
 
 import torch
 
@@ -55,3 +56,11 @@ def current_line() -> Line | None:
 def line_of_error(error: BaseException) -> Line | None:
     frames = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
     return _innermost(reversed(frames))
+
+
+def calling_frame() -> FrameType:
+    """The nearest frame outside exportkit: the code that called a replaced function."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_own(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

@@ -53,6 +53,9 @@ class AotiBackend(Backend):
             runs_on=f"{hardware}, with torch {torch.__version__} on this operating system",
         )
 
+    def recognizes(self, path: Path) -> bool:
+        return "archive_format" in plugin.archive_names(path)
+
     def load(self, path: Path, device: torch.device) -> Runner:
         from exportkit_aoti.compiler import load_package
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from exportkit.plugin import Backend, Int8Scheme, Lowered, Program, Runner, fold_batch_norm
+from exportkit.plugin import Backend, Int8Scheme, Lowered, Program, Runner, allow_empty_batch, fold_batch_norm
 
 if TYPE_CHECKING:
     import torch
@@ -49,10 +50,12 @@ class OnnxFile:
 
 def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dialect) -> OnnxFile:
     """For this backend, and for others that start from ONNX."""
+    from exportkit_onnx.exact_sigmoid import spell_out_sigmoids
     from exportkit_onnx.model import build_model, graphs_in
     from exportkit_onnx.skip_unread_rows import skip_unread_rows
     from exportkit_onnx.writer import write_model
 
+    spell_out_sigmoids(program)
     notes = fold_batch_norm(program) + skip_unread_rows(program)
     model, weights = build_model(program, options, dialect)
     operators = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
@@ -68,8 +71,13 @@ class OnnxBackend(Backend):
     int8 = Int8Scheme(symmetric=False, weight_limit=64, rounds_outputs=True)
 
     def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
+        allow_empty_batch(program.methods["forward"])
         written = write_onnx(program, path, options, Dialect(fused=options.fuse))
         return Lowered(written.side_files, written.notes)
+
+    def recognizes(self, path: Path) -> bool:
+        with path.open("rb") as file:  # a ModelProto begins with its IR version, and then another of its fields
+            return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", file.read(3)))
 
     def load(self, path: Path, device: torch.device) -> Runner:
         from exportkit_onnx.runner import OnnxRunner

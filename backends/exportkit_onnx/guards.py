@@ -1,4 +1,8 @@
-"""The program's assertions, in a format that has none."""
+"""The program's assertions, in a format that has none.
+
+Each has a small node that fails in onnxruntime, with the node's name as the message. Optimisers and other runtimes
+remove or forgive such nodes, so a failed assertion also widens a dim of a real output that is then squeezed.
+"""
 
 from __future__ import annotations
 
@@ -22,36 +26,43 @@ def _cost(value: Value) -> int:
 class Guards:
     def __init__(self, builder: Builder, ranges: dict[str, tuple[float, float]]) -> None:
         self.builder, self._ranges = builder, ranges
-        self.pending: list[Value] = []  # zeros that exist only if their checks pass, in the graph being written
+        self.pending: list[Value] = []  # in the graph being written: 0 for each check that passes, and 1 otherwise
         self.as_outputs: dict[str, Value] = {}  # by message, for a runtime with assertions of its own
 
-    def require(self, condition: Any, message: str) -> None:
-        """An impossible Reshape raises, with the node's name as the message."""
+    def require(self, condition: Any, message: str, is_on_sizes: bool) -> None:
         builder = self.builder
-        if isinstance(condition, Value) or not condition:
-            holds = builder.typed(condition if isinstance(condition, Value) else False, torch.bool)
-            if builder.dialect.checks_as_outputs and len(builder.shared.maps) == 1:
-                self.as_outputs[f"{message} ({len(self.as_outputs) + 1})"] = builder.reshape(holds, [])
-                return
-            size = builder.Where(
-                holds if holds.shape == () else builder.reshape(holds, []), builder.constant([1]), builder.constant([2])
-            )
-            zero, count = builder.fresh("check"), len(builder.nodes)
-            label = message if not any(other.name == message for other in builder.nodes) else f"{message} ({count})"
-            builder.nodes.append(helper.make_node("Reshape", [builder.constant([0]).name, size.name], [zero], label))
-            self.pending.append(Value(builder, zero, torch.int64))
+        if not isinstance(condition, Value) and condition:
+            return
+        holds = builder.typed(condition if isinstance(condition, Value) else False, torch.bool)
+        holds = holds if holds.shape == () else builder.reshape(holds, [])
+        if builder.dialect.checks_as_outputs and len(builder.shared.maps) == 1:
+            self.as_outputs[f"{message} ({len(self.as_outputs) + 1})"] = holds
+            return
+        failed = builder.Where(holds, builder.constant([0]), builder.constant([1]))
+        # A Gather stays on the host with the sizes, but on a GPU it forgives a bad index, and a Reshape does not.
+        op_type, operand = ("Gather", failed) if is_on_sizes else ("Reshape", failed + 1)
+        label = (
+            message if all(other.name != message for other in builder.nodes) else f"{message} ({len(builder.nodes)})"
+        )
+        inputs, zero = [builder.constant([0]).name, operand.name], builder.fresh("check")
+        builder.nodes.append(helper.make_node(op_type, inputs, [zero], label))
+        self.pending.append(Value(builder, zero, torch.int64) + failed)
 
     def _gated(self, value: Value) -> Value:
-        builder = self.builder
-        return builder.reshape(value, builder.Shape(value) + functools.reduce(operator.add, self.pending))
+        """Optimisers drop a Reshape that keeps the shape, but they keep these steps, as they cannot know the dim."""
+        builder, copies = self.builder, functools.reduce(operator.add, self.pending) + 1
+        shape = builder.Concat(copies, builder.Shape(value), axis=0)
+        return builder.Squeeze(builder.Expand(builder.unsqueeze(value, 0), shape), [0])
 
     def _gate_operand(self, output: Value) -> bool:
-        """A Reshape is free inside the graph and a copy at its end, so the checks go before the last step."""
+        """The gate copies its value, so for a large output it goes before the last step."""
         nodes = self.builder.nodes
         last = next((node for node in reversed(nodes) if output.name in node.output), None)
         if last is None or last.op_type not in _KEEPS_DTYPE or len(self.builder.shared.maps) > 1:
             return False
         if any(output.name in node.input or node.op_type in ("If", "Loop") for node in nodes):
+            return False
+        if last.input[0] in self.builder.constants:
             return False
         nodes.remove(last)
         gated = self._gated(Value(self.builder, last.input[0], output.dtype))
@@ -62,7 +73,7 @@ class Guards:
         return True
 
     def attach(self, outputs: list[Value]) -> None:
-        """Make one output depend on the pending checks, or an optimiser would drop them."""
+        """Make one output depend on the pending checks."""
         if self.pending:
             cheapest = min(range(len(outputs)), key=lambda index: _cost(outputs[index]))
             if not (_cost(outputs[cheapest]) > _CHEAP_TO_COPY and self._gate_operand(outputs[cheapest])):

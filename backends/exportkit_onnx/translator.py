@@ -108,7 +108,7 @@ class Translator:
         if node.target is plugin.current_device:
             return None
         if node.target in plugin.ASSERTIONS:
-            return self.guards.require(args[0], args[1])
+            return self.guards.require(args[0], args[1], "guard" in node.meta)
         if node.target is plugin.branch:
             return self._branch(node, weights, *args)
         if node.target is plugin.loop:

@@ -32,6 +32,9 @@ class Pt2Backend(Backend):
         plugin.save_archive(lambda file: save(program.exported_program(), file), program, path, self.suffix)
         return Lowered(notes=plugin.operator_notes(program))
 
+    def recognizes(self, path: Path) -> bool:
+        return "archive_format" in plugin.archive_names(path)
+
     def load(self, path: Path, device: torch.device) -> Runner:
         module = _open(path).to(device)
         return plugin.torch_runner(lambda _: module)

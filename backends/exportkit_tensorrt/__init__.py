@@ -50,6 +50,10 @@ class TensorRTBackend(Backend):
 
         return lower(program, path, options)
 
+    def recognizes(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(4)[1:] == b"trt"
+
     def load(self, path: Path, device: torch.device) -> Runner:
         from exportkit_tensorrt.runner import open_engine
 

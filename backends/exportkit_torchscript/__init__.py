@@ -29,6 +29,9 @@ class TorchScriptBackend(Backend):
         plugin.save_archive(build_module(program).save, program, path, self.suffix)
         return Lowered(notes=notes)
 
+    def recognizes(self, path: Path) -> bool:
+        return "constants.pkl" in plugin.archive_names(path)
+
     def load(self, path: Path, device: torch.device) -> Runner:
         return plugin.torch_runner(partial(getattr, _open(path, device)))
 

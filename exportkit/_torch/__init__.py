@@ -6,6 +6,7 @@ from exportkit._torch.assumptions import Assumptions, to_condition
 from exportkit._torch.operators import (
     DispatchMode,
     Operator,
+    by_name,
     default_store,
     has_kernel,
     honouring_conjugates,
@@ -15,8 +16,11 @@ from exportkit._torch.operators import (
     schema,
     storage_of,
     version_of,
+    weak_storage,
+    without_function_modes,
     written_arguments,
 )
+from exportkit._torch.randomness import Seeded, draws
 from exportkit._torch.restating import Restater
 from exportkit._torch.script import (
     compile_script,
@@ -30,6 +34,7 @@ from exportkit._torch.script import (
 )
 from exportkit._torch.symbols import (
     SYMBOLIC,
+    Fake,
     as_symbolic,
     assume,
     data_dependence_error,
@@ -43,14 +48,17 @@ from exportkit._torch.symbols import (
     run_fake,
     settled,
     size_oblivious,
+    substituted_size,
     sym_sqrt,
     symbolic_result,
+    symbolic_size,
 )
 from exportkit._torch.tracing import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
     SET_GRAD,
     export,
+    graph_so_far,
     is_tracing_here,
     node_of,
     record_lines,
@@ -58,6 +66,7 @@ from exportkit._torch.tracing import (
     traced_constant,
     untraced,
     with_own_symbol,
+    without_compiling,
 )
 
 __all__ = [
@@ -67,19 +76,24 @@ __all__ = [
     "SYMBOLIC",
     "Assumptions",
     "DispatchMode",
+    "Fake",
     "Operator",
     "Restater",
+    "Seeded",
     "as_symbolic",
     "assume",
+    "by_name",
     "compile_script",
     "data_dependence_error",
     "data_dependent_sizes",
     "default_store",
+    "draws",
     "drop_dead_script",
     "example_value",
     "export",
     "expression",
     "fake_inputs",
+    "graph_so_far",
     "has_kernel",
     "honouring_conjugates",
     "inline_script",
@@ -102,8 +116,10 @@ __all__ = [
     "settled",
     "size_oblivious",
     "storage_of",
+    "substituted_size",
     "sym_sqrt",
     "symbolic_result",
+    "symbolic_size",
     "to_condition",
     "trace_alone",
     "traced_constant",
@@ -113,6 +129,9 @@ __all__ = [
     "tree_structure",
     "untraced",
     "version_of",
+    "weak_storage",
     "with_own_symbol",
+    "without_compiling",
+    "without_function_modes",
     "written_arguments",
 ]

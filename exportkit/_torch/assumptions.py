@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -69,7 +70,20 @@ class Assumptions:
             if isinstance(size, torch.SymInt)
         }
         self._seen: set[int] = set()
+        self.asked: dict[conditions.Expr, Line | None] = {}  # what Python code has been told about the inputs' sizes
         self.env.guards = self._guards = _LocatedGuards(self.env.guards)
+
+    def ask(self, condition: Any, evaluate: Callable[[Any], bool]) -> bool:
+        """Answer a question of Python code. It adds no guard where an operator has asked first, so it is noted."""
+        import sympy
+
+        expr, answer = condition.node.expr, evaluate(condition)
+        told = expr if answer else sympy.Not(expr)
+        for part in told.args if isinstance(told, sympy.And) else [told]:
+            with suppress(KeyError):  # not about the inputs alone
+                if (found := to_condition(part, self.symbols)) is not True:
+                    self.asked.setdefault(conditions.simplified(found), current_line())
+        return answer
 
     def on_inputs(self) -> dict[conditions.Expr, Line | None]:
         """Each condition on the inputs' sizes, with the line where it arose."""

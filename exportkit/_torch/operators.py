@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +28,26 @@ def honouring_conjugates() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate, False)
 
 
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def weak_storage(tensor: torch.Tensor) -> Any:
+    """A key for the tensor's memory that does not keep it alive, and that no later memory equals."""
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 def schema(target: Any) -> Any:
     return target._schema
+
+
+def by_name(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, defaults included."""
+    return {
+        argument.name: args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        for index, argument in enumerate(target._schema.arguments)
+    }
 
 
 def packet(target: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Fake = torch._subclasses.FakeTensor
 sym_sqrt = torch.sym_sqrt
 
 
 def is_fake(value: Any) -> bool:
-    return isinstance(value, torch._subclasses.FakeTensor)
+    return isinstance(value, Fake)
 
 
 @contextmanager
@@ -77,6 +78,26 @@ def expression(size: Any) -> Any:
     if not isinstance(size, SYMBOLIC):
         return size
     return int(expr) if (expr := size.node.expr).is_Integer else expr
+
+
+def symbolic_size(size: Any) -> Any:
+    """An int as sympy has it, or a symbol named after anything else."""
+    import sympy
+
+    return sympy.Integer(size) if isinstance(size, int) else sympy.Symbol(str(size), integer=True, nonnegative=True)
+
+
+def substituted_size(size: Any, symbols: Mapping[Any, Any]) -> Any:
+    """A plain or symbolic number with its symbols replaced. None if it has others."""
+    if not isinstance(size, SYMBOLIC):
+        return size
+    if not (expr := size.node.expr).free_symbols <= symbols.keys():
+        return None
+    try:
+        expr = expr.xreplace(symbols)
+    except ZeroDivisionError:
+        return None
+    return int(expr) if expr.is_Integer else float(expr) if expr.is_Float else expr
 
 
 def is_data_dependent(value: Any) -> bool:

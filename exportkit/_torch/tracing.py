@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from torch.fx import Node
 from exportkit import conditions
 from exportkit._torch.assumptions import Assumptions
 from exportkit._torch.symbols import expression, fresh_mode, fresh_size, infinity, size_oblivious
-from exportkit.patching import patched
+from exportkit.patching import patched, replaced
 from exportkit.user_code import current_line
 
 
@@ -29,6 +30,33 @@ def with_own_symbol(size: torch.SymInt, marker: Any) -> Any:
     env.constrain_symbol_range(fresh.node.expr, 1, infinity())
     proxy = tracer.create_proxy("call_function", marker, (get_proxy_slot(size, tracer).force(),), {})
     return track_tensor_tree(fresh, proxy, constant=None, tracer=tracer)
+
+
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """On this thread, functions under torch.compile run as plain Python."""
+    from torch._dynamo import eval_frame
+
+    with patched(eval_frame, "_callback_from_stance", lambda callback: None):
+        yield
+
+
+@contextmanager
+def _exporting_on_this_thread() -> Iterator[None]:
+    """torch.export makes `is_compiling()` and `is_exporting()` true for the whole process."""
+    exporters = {threading.get_ident()}
+
+    def here(question: Callable[[], bool]) -> Callable[[], bool]:
+        return lambda: (not exporters or threading.get_ident() in exporters) and question()
+
+    with (
+        replaced(torch.compiler, "is_compiling", here(torch.compiler.is_compiling)),
+        replaced(torch.compiler, "is_exporting", here(torch.compiler.is_exporting)),
+    ):
+        try:
+            yield
+        finally:
+            exporters.clear()
 
 
 def is_tracing_here() -> bool:
@@ -49,6 +77,13 @@ def node_of(tensor: torch.Tensor) -> Node | None:
 
     slot = get_proxy_slot(tensor, get_proxy_mode().tracer, None)
     return slot.proxy.node if slot else None
+
+
+def graph_so_far() -> torch.fx.Graph:
+    """During a trace, its graph."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode().tracer.graph
 
 
 def record_lines() -> None:
@@ -94,6 +129,7 @@ def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list
     shapes = (tuple(dict.fromkeys(dims, Dim.AUTO) or None for dims in free),) if inputs else None
     with (
         size_oblivious(),
+        _exporting_on_this_thread(),
         # By default this older call takes a data-dependent size, such as that of NMS, to be 2 or more.
         patched(
             FakeImplCtx, "create_unbacked_symint", lambda self, min=0, max=None: self.new_dynamic_size(min=0, max=max)

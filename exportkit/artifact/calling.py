@@ -10,6 +10,7 @@ import torch
 from exportkit import structure
 from exportkit.artifact.manifest import MethodRecord
 from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
+from exportkit.writes import Arguments
 
 
 class MethodCall:
@@ -23,14 +24,30 @@ class MethodCall:
         self.specs = dict(zip(signature.arguments.keys, signature.arguments.children, strict=True))
         self.build = structure.builder(signature.result)
 
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """For a method that writes to its arguments."""
+        if not (signature := self.record.signature).writes:
+            return None
+        given = Arguments(dict(zip(signature.positional, args, strict=False), **kwargs))
+        given.refuse_shared_memory(signature.writes)
+        return given
+
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         signature = self.record.signature
         given: dict[Any, Any] = dict(zip(signature.positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs) or not given.keys() >= self.specs.keys():
+        repeats = len(given) != len(args) + len(kwargs)
+        for name, like in signature.zeros.items():
+            if given.get(name) is None and isinstance(given.get(like), torch.Tensor):
+                given[name] = torch.zeros_like(given[like])
+        if repeats or not given.keys() >= self.specs.keys():
             lacking = listing(name for name in self.specs if name not in given)
             fault = f"lacks {lacking}" if lacking else "differs"
             raise InputError(
                 f"{self.name} was exported with the arguments ({listing(self.specs, 20)}); this call {fault}."
+            )
+        if signature.arguments.ordered:
+            structure.check_order(
+                signature.arguments, (key for key in kwargs if key not in signature.positional), "kwargs"
             )
         tensors: list[torch.Tensor] = []
         for name, spec in self.specs.items():

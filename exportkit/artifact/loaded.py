@@ -82,7 +82,7 @@ class Artifact:
             self.report.checks = [check for check in self.report.checks if not check.essential] + checks
 
     def _call(self, method: MethodCall, /, *args: Any, **kwargs: Any) -> Any:
-        tensors = method.flatten(args, kwargs)
+        tensors, arguments = method.flatten(args, kwargs), method.arguments(args, kwargs)
         first = (self._replicas or self._open())[0]
         if self._splitter and method.record.no_split:
             raise _unsplittable(method.name, method.record)
@@ -98,6 +98,8 @@ class Artifact:
         if tensors and (home := tensors[0].device) != first.device and first.device.type != "meta":
             outputs = [output.to(home) for output in outputs]
         try:
+            if arguments:
+                arguments.apply(method.record.signature.writes, outputs, tensors)
             return method.build(iter(outputs), tensors)
         except Exception as error:
             raise ArtifactError(f"The manifest of {self.path.name} does not fit its results: {brief(error)}") from error
@@ -134,10 +136,10 @@ class Artifact:
             state=renamed.get(old.state or ""),
             probes=renamed.get(old.probes or ""),
         )
-        with commit.staging(target) as staged:
+        with commit.staging(target, self._backend.recognizes) as staged:
             for name in old.files:
                 shutil.copyfile(self.path.with_name(name), staged.with_name(renamed.get(name, name)))
-            commit.commit(staged, new, target)
+            commit.commit(staged, new, target, self._backend.recognizes)
         self.path, self.manifest = target, new
         return self
 

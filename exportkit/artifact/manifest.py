@@ -14,7 +14,7 @@ import msgspec
 from exportkit.artifact.report import Report
 from exportkit.errors import ArtifactError
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same without `ordered`, `writes`, `zeros` and `modes`
 MAX_BYTES = 16 << 20
 
 
@@ -29,6 +29,7 @@ class Spec:
     value: bool | int | float | str | None = None
     keys: tuple[int | str, ...] = ()
     children: tuple[Spec, ...] = ()
+    ordered: bool = False  # of a dict argument: the result depends on the order of its keys
 
     def __post_init__(self) -> None:
         if len(self.keys) != len(self.children):
@@ -51,9 +52,19 @@ class Port:
         return f"{self.name}: {self.dtype}[{dims}]"
 
 
+@dataclass(frozen=True)
+class Write:
+    """What a call does to one of its arguments."""
+
+    path: tuple[int | str, ...]  # the argument's name, then the keys inside it; a last ":" is a whole list
+    value: Spec | None  # None if the key is deleted
+    outputs: tuple[int, ...]  # for each tensor of `value`, its position among the flat outputs
+    in_place: bool  # into the tensor that is there, as opposed to putting another in its place
+
+
 @dataclass
 class Signature:
-    """How one method is called. State follows the arguments in `inputs`, and the results in `outputs`."""
+    """How one method is called. `outputs` are the results, then what is written to arguments. State ends both lists."""
 
     arguments: Spec
     positional: list[str]
@@ -63,11 +74,19 @@ class Signature:
     outputs: list[Port]
     valid: list[str]  # conditions on the free dims, for people; the file enforces them
     state: list[str] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    zeros: dict[str, str] = field(default_factory=dict)  # optional arguments, which default to zeros like another
 
     def __post_init__(self) -> None:
         carried = len(self.state)
-        if (self.arguments.count() + carried, self.result.count() + carried) != (len(self.inputs), len(self.outputs)):
+        returned = {*range(self.result.count()), *(index for write in self.writes for index in write.outputs)}
+        if self.arguments.count() + carried != len(self.inputs) or returned != set(range(len(self.outputs) - carried)):
             raise ValueError("the call structure does not fit the inputs and outputs")
+
+    @property
+    def returned(self) -> list[Port]:
+        """The outputs other than state."""
+        return self.outputs[: len(self.outputs) - len(self.state)]
 
 
 @dataclass
@@ -114,6 +133,7 @@ class Manifest:
     device_type: str | None = None  # if the files run on one kind of device only
     runs_on: str | None = None
     precision: str | None = None
+    modes: str | None = None
 
     def __post_init__(self) -> None:
         for name in self.files:
@@ -148,8 +168,9 @@ def read_manifest(path: Path) -> Manifest:
         if file.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         text = file.read_text(encoding="utf-8-sig")
-        if (version := msgspec.json.decode(text, type=_Header).format) != FORMAT:
-            raise ArtifactError(f"{file} has format {version}; this release reads {FORMAT}.", fix="upgrade exportkit.")
+        if (version := msgspec.json.decode(text, type=_Header).format) not in range(1, FORMAT + 1):
+            message = f"{file} has format {version}; this release reads up to {FORMAT}."
+            raise ArtifactError(message, fix="upgrade exportkit.")
         return msgspec.json.decode(text, type=Manifest)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise ArtifactError(f"{file} is not a readable manifest: {error}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import msgspec
 from exportkit.errors import ArtifactError, InputError, VerifyError, listing
 
 Status = Literal["passed", "failed", "not run"]
+_REPORT_START = re.compile(rb'\{"backend":"[^"]*","erased"|\{"device":"[^"]*","inputs"')  # or a benchmark's
 
 
 @dataclass(frozen=True)
@@ -107,13 +109,18 @@ class Report:
 
 
 def check_report_path(path: str | os.PathLike[str]) -> None:
-    if Path(path).suffix.lower() not in (".json", ".html"):
+    file = Path(path)
+    if file.suffix.lower() not in (".json", ".html"):
         raise InputError(f"A report is saved as .json or .html, not as {os.fspath(path)!r}.")
+    if file.suffix.lower() == ".json" and os.path.isfile(file) and file.stat().st_size:
+        with file.open("rb") as opened:
+            if not _REPORT_START.match(b"".join(opened.read(400).split())):
+                raise InputError(f"{file} exists and is not a report; it would be lost.", fix="choose another path.")
 
 
 def save_as(path: str | os.PathLike[str], as_json: Callable[[], str], as_html: Callable[[], str]) -> None:
-    check_report_path(path)
     try:
+        check_report_path(path)
         Path(path).write_text(as_json() if Path(path).suffix.lower() == ".json" else as_html(), encoding="utf-8")
     except OSError as error:
         raise ArtifactError(f"Cannot write the report: {error}") from error

@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -40,6 +40,7 @@ class Job:
     examples: list[list[str]] = field(default_factory=list)
     methods: dict[str, list[str]] = field(default_factory=dict)
     dynamic_shapes: dict[str, dict[str, str]] | None = None  # input, then dim, then its name
+    modes: Literal["eval", "keep"] | None = None
     backends: list[str] = field(default_factory=lambda: ["onnx"])
     precision: str | None = None
     verify: bool | dict[str, Any] = True

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import msgspec
 
 from exportkit.batch.stamps import write_whole
+from exportkit.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,15 @@ def _junit(results: Sequence[Result]) -> bytes:
             text = re.sub(r"[\x00-\x08\x0b-\x1f]", " ", result.error)  # XML cannot hold these
             ElementTree.SubElement(case, "failure", message=text.partition("\n")[0]).text = text
     return ElementTree.tostring(suites, "utf-8", xml_declaration=True)
+
+
+def check_summaries(out: Path) -> None:
+    """Raise if a file that is none of ours bears a summary's name."""
+    for name, mark in {"summary.json": b'"results"', "index.html": b"exportkit", "junit.xml": b'"exportkit"'}.items():
+        if (file := out / name).is_file() and file.stat().st_size:
+            with file.open("rb") as opened:
+                if mark not in opened.read(4096):
+                    raise InputError(f"{file} is not from a batch; it would be lost.", fix="choose another folder.")
 
 
 def write_summaries(results: Sequence[Result], out: Path) -> None:

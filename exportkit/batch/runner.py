@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from exportkit import console
 from exportkit.batch import workers
 from exportkit.batch.jobs import Job, check_backend_settings, read_jobs, validated
-from exportkit.batch.results import Result, write_summaries
+from exportkit.batch.results import Result, check_summaries, write_summaries
 from exportkit.batch.stamps import ERROR, STAMP, Stamps, read_stamp
 from exportkit.errors import ArtifactError, InputError
 
@@ -111,6 +111,7 @@ def convert(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with console.showing_progress(), _only_run_in(folder):
+            check_summaries(folder)
             results, pending = _plan(complete, folder)
             for job in pending:
                 _reset(job, folder)

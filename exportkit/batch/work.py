@@ -51,8 +51,8 @@ def _noting_reads(note: Callable[[str], None]) -> Iterator[None]:
 
     sys.addaudithook(on_event)
     with (
-        patching.patched(safetensors, "safe_open", safe_open),
-        patching.patched(safetensors.torch, "safe_open", safe_open),
+        patching.replaced(safetensors, "safe_open", safe_open),
+        patching.replaced(safetensors.torch, "safe_open", safe_open),
     ):
         try:
             yield
@@ -112,7 +112,11 @@ def _capture(job: Job, dependencies: _Dependencies) -> exportkit.Captured:
         shapes = {name: {int(dim): label for dim, label in dims.items()} for name, dims in job.dynamic_shapes.items()}
     calls = {name: [made[0]] for name, made in methods.items()}
     return exportkit.capture(
-        model, examples=[call for call, _ in examples] or None, methods=calls or None, dynamic_shapes=shapes
+        model,
+        examples=[call for call, _ in examples] or None,
+        methods=calls or None,
+        dynamic_shapes=shapes,
+        modes=job.modes,
     )
 
 

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 
 from exportkit.artifact.loaded import Artifact, load
-from exportkit.artifact.manifest import manifest_path
 from exportkit.artifact.replica import resolve_device
 from exportkit.backend import Backend, find_backend, installed
 from exportkit.benchmarking.results import Benchmark, Measurement
 from exportkit.benchmarking.timing import latency
 from exportkit.building import Target, build
+from exportkit.calls import cloned
 from exportkit.captured import Captured
 from exportkit.console import progress
 from exportkit.errors import ExportError, InputError, LowerError, brief, suggestion
-from exportkit.stages.precision import DTYPES
+from exportkit.results import flat_results
 from exportkit.stages.verify import budget
+from exportkit.stages.verify.accuracy import DTYPES
 from exportkit.stages.verify.options import Verify
-from exportkit.stages.verify.probes import flat_results
 
 
 @dataclasses.dataclass
@@ -76,12 +76,9 @@ class Contest:
             try:
                 artifact = self._export(captured, backend, precision)
                 call = getattr(load(artifact.path, self.device), probe.entry.name)
-                got = probe.entry.call(call, tensors)
-                pairs = zip(
-                    probe.steady(flat_results(got, probe.method.signature.result)),
-                    probe.steady(probe.want),
-                    strict=True,
-                )
+                got = probe.entry.call(call, cloned(probe.calls[0], self.device))
+                results = flat_results(got, probe.signature.result)
+                pairs = zip(probe.steady(results), probe.steady(probe.want), strict=False)
                 worst = max((budget.error_of(g.cpu(), w) for g, w in pairs), default=0.0)
                 files = artifact.manifest.files
                 size = sum(record.size for name, record in files.items() if name != artifact.manifest.probes)
@@ -125,6 +122,4 @@ def keep_fastest(contest: Contest, captured: Captured, path: Path | None) -> Art
     target = path or artifact.path
     if target.suffix.lower() != artifact.path.suffix:
         target = target.with_name(target.name + artifact.path.suffix)
-        if target.exists() and not manifest_path(target).exists():
-            raise InputError(f"{target} exists and is no artifact; it would be lost.", fix="choose another path.")
     return artifact.save(target)

@@ -6,10 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
-from exportkit.checkpoints import formats, matching
+from exportkit.checkpoints import formats, loading, matching
 from exportkit.errors import CheckpointError, listing
 from exportkit.stages.prepare import shards
 
@@ -20,7 +19,7 @@ def load_weights(
     model: Model,
     checkpoint: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    key: str | None = None,
+    key: str | int | None = None,
     allow_pickle: bool = False,
 ) -> Model:
     """Copy a checkpoint's weights into `model` and return it. After an error the model is untouched.
@@ -45,11 +44,5 @@ def load_weights(
         raise CheckpointError(
             f"These tensors of the model have no memory yet: {listing(empty)}.", fix="create them first."
         )
-    values = matching.match(slots, content, key)
-    # The checkpoint may be the model's own state_dict under other names, so all is read before anything is written.
-    own = {slot.tensor.data_ptr() for slot in slots if slot.tensor is not None}
-    values = {s: v.clone() if s.tensor is not None and v.data_ptr() in own else v for s, v in values.items()}
-    with torch.no_grad():
-        for slot, value in sorted(values.items(), key=lambda item: item[0].tensor is not None):
-            slot.module.set_extra_state(value) if slot.tensor is None else slot.tensor.copy_(value)
+    loading.load(model, slots, matching.match(slots, content, None if key is None else str(key)))
     return model

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
-import zipfile
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,22 @@ import torch
 from exportkit import console
 from exportkit.checkpoints import unpickling
 from exportkit.errors import CheckpointError, ExportError, brief, listing
+from exportkit.overwriting import is_torchscript, note_input
 
-_USUAL = (
-    "*.safetensors.index.json",
-    "*.safetensors",
-    "*.bin.index.json",
-    "pytorch_model*.bin",
-    "*.pt",
-    "*.pth",
-    "*.ckpt",
-)
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
+# What Hugging Face's trainers keep beside the weights.
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+")
+# One set of weights in each of the forms that Hugging Face's libraries save, best first.
+_SAME_WEIGHTS = [
+    name + index
+    for name in (
+        "model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.bin",
+    )
+    for index in (".index.json", "")
+]
 
 
 def read(checkpoint: Any, allow_pickle: bool) -> Any:
@@ -45,13 +51,29 @@ def read(checkpoint: Any, allow_pickle: bool) -> Any:
 def _read_folder(folder: Path, allow_pickle: bool) -> Any:
     if (folder / ".metadata").is_file():
         return _read_distributed(folder)
-    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _USUAL)), [])
-    if len(found) > 1 and all("-of-" in file.name for file in found):
-        return _merged(found, allow_pickle)
-    if len(found) != 1:
-        held = f"several checkpoints: {listing(file.name for file in found)}" if found else "no checkpoint"
+    files = sorted(
+        file
+        for file in folder.iterdir()
+        if file.name.endswith(_SUFFIXES) and not (file.name.startswith(".") or _TRAINING_STATE.fullmatch(file.name))
+    )
+    checkpoints: dict[str, list[Path]] = {}
+    for file in files:
+        checkpoints.setdefault(re.sub(r"-\d+-of-\d+", "", file.name), []).append(file)
+    for index in [name for name in checkpoints if name.endswith(".index.json")]:
+        listed = _listed_shards(folder / index)
+        checkpoints = {name: parts for name, parts in checkpoints.items() if parts[0] not in listed}
+    for twin in [name for name in _SAME_WEIGHTS if name in checkpoints][1:]:
+        del checkpoints[twin]
+    if len(checkpoints) != 1:
+        held = f"several checkpoints: {listing(checkpoints)}" if checkpoints else "no checkpoint"
         raise CheckpointError(f"{folder} holds {held}.", fix="name the file.")
-    return _read_file(found[0], allow_pickle)
+    (parts,) = checkpoints.values()
+    return _merged(parts, allow_pickle) if len(parts) > 1 else _read_file(parts[0], allow_pickle)
+
+
+def _listed_shards(index: Path) -> list[Path]:
+    names = set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values())
+    return [index.with_name(name) for name in sorted(names)]
 
 
 def _merged(shards: list[Path], allow_pickle: bool) -> dict[str, Any]:
@@ -64,23 +86,18 @@ def _merged(shards: list[Path], allow_pickle: bool) -> dict[str, Any]:
 
 
 def _read_file(path: Path, allow_pickle: bool) -> Any:
+    note_input(path)
     if path.suffix == ".json":
-        names = sorted(set(json.loads(path.read_text(encoding="utf-8-sig"))["weight_map"].values()))
-        return _merged([path.with_name(name) for name in names], allow_pickle)
+        return _merged(_listed_shards(path), allow_pickle)
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights.", fix="run `git lfs pull`.")
     if start[8:9] == b"{" and not start.startswith(b"PK"):
         return safetensors.torch.load_file(path)
-    is_archive = zipfile.is_zipfile(path)
-    if is_archive and not allow_pickle:
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise CheckpointError(
-                    f"{path} is a TorchScript program.",
-                    fix="if you trust it, pass allow_pickle=True to take its weights.",
-                )
+    if is_torchscript(path) and not allow_pickle:
+        fix = "if you trust it, pass allow_pickle=True to take its weights."
+        raise CheckpointError(f"{path} is a TorchScript program.", fix=fix)
     safe = {} if allow_pickle else {"pickle_module": unpickling}
     with path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=False, **safe)  # type: ignore[arg-type]

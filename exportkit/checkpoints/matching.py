@@ -16,7 +16,7 @@ from exportkit.errors import CheckpointError, listing
 from exportkit.stages.prepare import wrappers
 
 MAX_DEPTH = 16
-_WRAPPER_NAMES = {kind.child for kind in wrappers.KINDS}
+WRAPPER_NAMES = {kind.child for kind in wrappers.KINDS}
 _BOOKKEEPING = ("num_batches_tracked", "n_averaged")  # may be missing or extra: no result depends on them
 _EXTRA_STATE = "_extra_state"
 
@@ -33,7 +33,7 @@ class Key:
         *folders, leaf = name.split(".")
         parts, modules = [], [0]
         for part in folders:
-            if part in _WRAPPER_NAMES:
+            if part in WRAPPER_NAMES:
                 modules[-1] += part == "module"
             else:
                 parts.append(part)
@@ -44,9 +44,13 @@ class Key:
 @dataclass(eq=False)
 class Slot:
     name: str  # without wrappers, so a `module` in it is a real submodule
-    module: nn.Module
+    path: str  # as the model's own attributes spell it
     tensor: torch.Tensor | None  # None for a module's extra state
-    optional: bool = False
+    persistent: bool = True
+
+    @property
+    def optional(self) -> bool:
+        return not self.persistent or self.name.endswith(_BOOKKEEPING)
 
 
 @dataclass(eq=False)
@@ -54,6 +58,7 @@ class Item:
     name: str
     holder: str  # the mapping that it is in
     value: Any
+    versions: Mapping[str, Any]  # the `_metadata` of that mapping, by module
 
 
 @dataclass
@@ -76,8 +81,8 @@ def slots_of(model: nn.Module) -> list[Slot]:
         }
         held |= {_EXTRA_STATE: None} if type(module).set_extra_state is not nn.Module.set_extra_state else {}
         for name, tensor in held.items():
-            optional = name in _BOOKKEEPING or name in module._non_persistent_buffers_set
-            slots.append(Slot(f"{paths[path]}.{name}".lstrip("."), module, tensor, optional))
+            persistent = name not in module._non_persistent_buffers_set
+            slots.append(Slot(f"{paths[path]}.{name}".lstrip("."), f"{path}.{name}".lstrip("."), tensor, persistent))
     return slots
 
 
@@ -97,7 +102,7 @@ def _items(content: Any, holder: str, pickled: list[str], above: tuple[int, ...]
     for key, value in members:
         name = f"{holder}.{key}" if holder else str(key)
         if isinstance(value, torch.Tensor) or name.endswith(_EXTRA_STATE):
-            yield Item(name, holder, value)
+            yield Item(name, holder, value, getattr(content, "_metadata", None) or {})
         elif isinstance(value, (Mapping, list, tuple, nn.Module)) and id(value) not in above:
             yield from _items(value, name, pickled, (*above, id(content)))
 
@@ -126,7 +131,7 @@ def _candidates(slots: Sequence[Slot], items: Sequence[Item], skipped: int | Non
 def _spelled(name: str, count: int) -> str:
     """The start of `name` that holds `count` segments other than wrappers'."""
     parts = name.split(".")
-    ends = [index + 1 for index, part in enumerate(parts) if part not in _WRAPPER_NAMES]
+    ends = [index + 1 for index, part in enumerate(parts) if part not in WRAPPER_NAMES]
     return ".".join(parts[: ends[count - 1]]) if count else ""
 
 
@@ -179,7 +184,7 @@ def _misfit(slot: Slot, item: Item) -> str | None:
     return None
 
 
-def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, Any]:
+def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, Item]:
     pickled: list[str] = []
     items = list(_items(content, "", pickled))
     if key and not (items := [item for item in items if item.name.startswith(f"{key}.")]):
@@ -214,7 +219,7 @@ def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, An
             f"to take only that part, pass key={best.prefix!r}." if only_part else "build the model as it was trained."
         )
         raise CheckpointError("\n".join(["The checkpoint does not fit the model.", *lines]), fix=fix)
-    return {slot: item.value for slot, item in best.pairs.items()}
+    return best.pairs
 
 
 def _pickle_note(pickled: list[str]) -> str:

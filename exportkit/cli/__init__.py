@@ -18,6 +18,7 @@ from exportkit.cli.options import (
     Init,
     Inputs,
     Model,
+    Modes,
     ReportFile,
     Weights,
     WeightsKey,
@@ -49,6 +50,22 @@ def _common(
     pass
 
 
+def _check_side_outputs(path: Path, report: Path | None, log: Path | None) -> None:
+    from exportkit.artifact.report import check_report_path
+    from exportkit.overwriting import check_log
+
+    if report:
+        check_report_path(report)
+    if log:
+        check_log(log)
+    outputs = [file.resolve() for file in (path, Path(f"{path}.json"), report, log) if file]
+    if twice := next((file for file in outputs if outputs.count(file) > 1), None):
+        raise InputError(
+            f"Two outputs would go to {twice}.",
+            fix=f"the manifest is {path}.json; give the report and the log other names.",
+        )
+
+
 @app.command()
 def export(
     model: Model,
@@ -65,6 +82,7 @@ def export(
     weights: Weights = None,
     weights_key: WeightsKey = None,
     allow_pickle: AllowPickle = False,
+    modes: Modes = None,
     method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
     precision: Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. Default: the model's.")] = None,
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one of the backend's own options.")] = None,
@@ -74,13 +92,12 @@ def export(
     log: Annotated[Path | None, typer.Option(help="Write torch's warnings and graph dumps to this file.")] = None,
 ) -> None:
     """Export a model, and check the file against it."""
-    from exportkit.artifact.report import check_report_path
     from exportkit.backend import find_backend, options_from
 
-    if report:
-        check_report_path(report)
+    chosen = None if backend == "auto" else find_backend(backend, out)
+    path = out or Path("model" + (chosen.suffix if chosen else ""))
+    _check_side_outputs(path, report, log)
     with console.debug_log(log) if log else nullcontext(), console.showing_progress():
-        chosen = None if backend == "auto" else find_backend(backend, out)
         if option and not chosen:
             raise InputError("--option belongs to one backend, so it cannot be used with auto.")
         options = options_from(chosen, assignments(option)) if chosen else None
@@ -90,10 +107,11 @@ def export(
             artifact = exportkit.export(
                 built,
                 backend=chosen or "auto",
-                path=out or Path("model" + (chosen.suffix if chosen else "")),
+                path=path,
                 examples=None if method else examples,
                 methods={method: examples or [()]} if method else None,
                 dynamic_shapes=shapes,
+                modes=modes,
                 precision=precision,
                 verify=verify and exportkit.Verify(devices, layers=report is not None),
                 options=options,
@@ -124,6 +142,7 @@ def bench(
     weights: Weights = None,
     weights_key: WeightsKey = None,
     allow_pickle: AllowPickle = False,
+    modes: Modes = None,
     report: ReportFile = None,
 ) -> None:
     """Export a model to each backend, check the files, and time them beside eager."""
@@ -135,7 +154,13 @@ def bench(
         examples, shapes = example_calls(inputs, example_files)
         built = build_model(model, init, weights, weights_key, allow_pickle)
         result = exportkit.bench(
-            built, examples=examples, dynamic_shapes=shapes, backends=backends, precisions=precisions, device=device
+            built,
+            examples=examples,
+            dynamic_shapes=shapes,
+            modes=modes,
+            backends=backends,
+            precisions=precisions,
+            device=device,
         )
     print(result)
     if report:

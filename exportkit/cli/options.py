@@ -34,6 +34,10 @@ Examples = Annotated[
 Devices = Annotated[
     list[str] | None, typer.Option("--device", help="Check on this device. Default: the CPU and every GPU.")
 ]
+Modes = Annotated[
+    str | None,
+    typer.Option(help="For an eval model with parts in train mode: eval turns them off, keep leaves them on."),
+]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also save the report, as .html or .json.")]
 
 

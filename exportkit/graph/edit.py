@@ -58,11 +58,7 @@ def replace(node: Node, by: Node) -> None:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An operator's arguments by name, defaults included."""
-    named = {}
-    for index, argument in enumerate(_torch.schema(node.target).arguments):
-        given = index < len(node.args)
-        named[argument.name] = node.args[index] if given else node.kwargs.get(argument.name, argument.default_value)
-    return named
+    return _torch.by_name(node.target, node.args, node.kwargs)
 
 
 def set_argument(node: Node, name: str, value: Any) -> None:
@@ -117,12 +113,31 @@ def holds_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
+def value_operands(node: Node) -> list[Node]:
+    """The operands whose values the node reads, as opposed to their sizes, dtypes or devices."""
+    name = getattr(_torch.packet(node.target), "__name__", "")
+    if name in ("type_as", "expand_as", "view_as", "reshape_as"):
+        return [node.args[0]]
+    if name.startswith(("new_", "sym_size", "sym_numel", "sym_stride")) or name.endswith("_like"):
+        return [used for used in node.all_input_nodes if used is not node.args[0]]
+    return node.all_input_nodes
+
+
+def value_sources(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes themselves and all whose values go into them."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += value_operands(node)
+    return found
+
+
 def reached_by_inputs(nodes: Iterable[Node]) -> dict[Node, None]:
-    """In order, the inputs and all that follows from their values, as opposed to their sizes."""
+    """In order, the inputs and all that follows from their values."""
     reached: dict[Node, None] = {}
     for node in nodes:
-        follows = node.target is not aten.sym_size.int and any(used in reached for used in node.all_input_nodes)
-        if follows or node.op == "placeholder":
+        if node.op == "placeholder" or any(used in reached for used in value_operands(node)):
             reached[node] = None
     return reached
 
@@ -132,8 +147,5 @@ def unpack(graph: Graph, node: Node) -> list[Node]:
 
 
 def is_random(node: Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    named = arguments(node)
-    switched_off = named.get("train") is False or named.get("training") is False
-    return not (switched_off or named.get("dropout_p", named.get("dropout")) == 0)
+    seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return seeded and _torch.draws(node.target, arguments(node))

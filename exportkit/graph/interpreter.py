@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from exportkit import _torch
+from exportkit.graph.edit import is_random
 from exportkit.graph.program import branch, loop
 
 Observer = Callable[[Node, Any], object]
+Step = Callable[[Node, Any, Any], Any]  # a node's value, from the values of its arguments
 
 
-def _plainly(node: Node, args: Any, kwargs: Any) -> Any:
+def plainly(node: Node, args: Any, kwargs: Any) -> Any:
     return node.target(*args, **kwargs)
 
 
@@ -22,7 +26,20 @@ def run(
     weights: Mapping[str, torch.Tensor],
     inputs: Sequence[Any],
     observe: Observer | None = None,
-    call: Callable[[Node, Any, Any], Any] = _plainly,
+    call: Step = plainly,
+) -> list[Any]:
+    """The outputs. Random operators draw the same numbers in each run, from private generators."""
+    seeded = _torch.Seeded()
+
+    def step(node: Node, args: Any, kwargs: Any) -> Any:
+        with seeded if is_random(node) else nullcontext():
+            return call(node, args, kwargs)
+
+    return _run(graph, weights, inputs, observe, step)
+
+
+def _run(
+    graph: Graph, weights: Mapping[str, torch.Tensor], inputs: Sequence[Any], observe: Observer | None, call: Step
 ) -> list[Any]:
     values: dict[Node, Any] = {}
     waiting = {node: len(node.users) for node in graph.nodes}
@@ -36,11 +53,11 @@ def run(
         elif node.op == "get_attr":
             value = weights[node.target]
         elif node.target is branch:
-            value = run(args[1] if args[0] else args[2], weights, args[3], observe, call)
+            value = _run(args[1] if args[0] else args[2], weights, args[3], observe, call)
         elif node.target is loop:
             proceed, body, value, operands = args
             while proceed:
-                proceed, *value = run(body, weights, [*value, *operands], observe, call)
+                proceed, *value = _run(body, weights, [*value, *operands], observe, call)
         else:
             value = call(node, args, map_arg(node.kwargs, values.__getitem__))
         values[node] = value

@@ -14,7 +14,7 @@ from exportkit import _torch
 from exportkit.artifact.manifest import Port, Signature, Spec
 from exportkit.graph import interpreter
 from exportkit.graph.edit import ancestors, holds_tensor, is_random, remove_dead_nodes
-from exportkit.graph.program import Program, branch, copy_graph, inputs_of, outputs_of
+from exportkit.graph.program import Program, branch, copy_graph, graphs_in, inputs_of, outputs_of
 
 
 def _ports(prefix: str, values: Sequence[Any], sized: bool) -> tuple[Spec, list[Port]]:
@@ -38,17 +38,27 @@ def _program(whole: Program, graph: Graph, inputs: tuple[Spec, list[Port]] | Non
 
 def straightened(program: Program, inputs: Sequence[torch.Tensor]) -> Program:
     """The program with each branch replaced by the side that these inputs take."""
+    whole, taken = straightened_with_tests(program, inputs)
+    outputs = outputs_of(whole.methods["forward"].graph)
+    return returning(whole, outputs[: len(outputs) - len(taken)])
+
+
+def straightened_with_tests(program: Program, inputs: Sequence[torch.Tensor]) -> tuple[Program, list[bool]]:
+    """The same with each test on values as a further output, and the answers that they have."""
     source = program.methods["forward"].graph
     seen: dict[Node, Any] = {}
-    interpreter.run(
-        source, program.weights, inputs, lambda node, value: seen.update({node: value} if _decides(node) else {})
-    )
+    if source.find_nodes(op="call_function", target=branch):
+        interpreter.run(
+            source, program.weights, inputs, lambda node, value: seen.update({node: value} if _decides(node) else {})
+        )
     graph = Graph()
+    tests: list[tuple[Node, bool]] = []
 
     def inline(part: Graph, operands: Sequence[Node] | None) -> list[Node]:
         copies: dict[Node, Any] = dict(zip(inputs_of(part), operands or (), strict=False))
         for node in part.nodes:
             if node.target is branch:
+                tests.append((copies[node.args[0]], bool(seen[node.args[0]])))
                 copies[node] = inline(
                     node.args[1] if seen[node.args[0]] else node.args[2], [copies[n] for n in node.args[3]]
                 )
@@ -58,20 +68,30 @@ def straightened(program: Program, inputs: Sequence[torch.Tensor]) -> Program:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         return [copies[node] for node in outputs_of(part)]
 
-    graph.output(inline(source, None))
-    return _program(program, graph)
+    outputs = inline(source, None)
+    on_values = [(test, answer) for test, answer in tests if holds_tensor(test)]
+    graph.output([*outputs, *(test for test, _ in on_values)])
+    return _program(program, graph), [answer for _, answer in on_values]
 
 
 def _decides(node: Node) -> bool:
     return any(user.target is branch and user.args[0] is node for user in node.users)
 
 
+def reached_by_chance(graph: Graph) -> set[Node]:
+    random: set[Node] = set()
+    for node in graph.nodes:
+        inner = (
+            other for arg in node.args if isinstance(arg, Graph) for part in graphs_in(arg) for other in part.nodes
+        )
+        if is_random(node) or any(map(is_random, inner)) or not random.isdisjoint(node.all_input_nodes):
+            random.add(node)
+    return random
+
+
 def cut_points(program: Program) -> list[Node]:
     """The steps whose values a file could return and a comparison could judge."""
-    random: set[Node] = set()
-    for node in (graph := program.methods["forward"].graph).nodes:
-        if is_random(node) or random & set(node.all_input_nodes):
-            random.add(node)
+    random = reached_by_chance(graph := program.methods["forward"].graph)
     uninitialised = ("empty", "new_empty", "empty_like")
     return [
         node

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import glob
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -18,8 +17,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from exportkit.artifact.manifest import Manifest, manifest_path, read_manifest
-from exportkit.errors import ArtifactError, InputError
+from exportkit.artifact.manifest import FileRecord, Manifest, manifest_path, read_manifest
+from exportkit.errors import ArtifactError
+from exportkit.overwriting import Recognizer, check_target, other_artifacts
 
 _IN_USE = ".in-use"
 
@@ -34,30 +34,20 @@ def _pending(path: Path) -> Path:
     return path.with_name(f".{path.name}.pending")
 
 
-def check_target(path: Path) -> None:
-    if path.is_dir() or not path.name:
-        raise InputError(f"{path} is a folder.", fix=f"name the file, as in {path / 'model.onnx'}.")
-    if (file := manifest_path(path)).exists() and not (file.is_file() and _is_ours(file)):
-        raise ArtifactError(
-            f"{file} exists and is not a manifest; it would be lost.", fix="move it, or choose another path."
-        )
-
-
-def _is_ours(file: Path) -> bool:
-    """Also if it is cut short, or of another format version."""
-    with file.open("rb") as opened:
-        start = b"".join(opened.read(100).split())
-    return bool(re.match(rb'\{"format":\d+,"backend"', start)) or b'{"format":1,"backend"'.startswith(start)
+def check_early(path: Path, recognizes: Recognizer) -> None:
+    """Raise now, before any long work, if `path` could not be replaced later."""
+    with suppress(OSError), _renaming():  # staging reports a path that cannot be written
+        check_target(path, recognizes)
 
 
 @contextmanager
-def staging(path: Path) -> Iterator[Path]:
+def staging(path: Path, recognizes: Recognizer) -> Iterator[Path]:
     """The place to write `path` until `commit`."""
     folder = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.staging")
     in_use = FileLock(folder / _IN_USE)
     try:
-        check_target(path)
         with _renaming():
+            check_target(path, recognizes)
             _remove_abandoned(path)
             folder.mkdir(parents=True)
             in_use.acquire()
@@ -78,10 +68,11 @@ def _remove_abandoned(path: Path) -> None:
             shutil.rmtree(folder)
 
 
-def commit(staged: Path, manifest: Manifest, path: Path) -> None:
+def commit(staged: Path, manifest: Manifest, path: Path, recognizes: Recognizer) -> None:
     manifest_path(staged).write_bytes(manifest.to_json())
     with _renaming():
         _finish(path)
+        check_target(path, recognizes, manifest)
         staged.parent.rename(_pending(path))
         _finish(path)
 
@@ -118,12 +109,10 @@ def _obsolete(path: Path, new: Manifest) -> set[str]:
     except ArtifactError:
         return set()
     names = {name for name in old.files.keys() - new.files.keys() if _is_unchanged(path.with_name(name), old)}
-    for other in path.parent.glob("*.*.json") if names else ():
-        if other != manifest_path(path):
-            with suppress(ArtifactError):
-                names -= read_manifest(other.with_suffix("")).files.keys()
+    for other in other_artifacts(path).values() if names else ():
+        names -= other.files.keys()
     return names
 
 
 def _is_unchanged(file: Path, manifest: Manifest) -> bool:
-    return file.is_file() and file.stat().st_size == manifest.files[file.name].size
+    return file.is_file() and FileRecord.of(file) == manifest.files[file.name]

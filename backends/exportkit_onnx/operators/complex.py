@@ -106,7 +106,9 @@ emits_complex("imag prims::imag")(lambda g, x: x.imag)
 emits_complex("conj _conj conj_physical _conj_physical prims::conj prims::conj_physical")(
     lambda g, x: Complex(x.real, -x.imag)
 )
-emits_complex("abs prims::abs")(lambda g, x: g.Sqrt(x.real * x.real + x.imag * x.imag))
+emits_complex("abs prims::abs")(
+    lambda g, x: g.Sqrt(operator.add(*((wide := part.to(torch.float64)) * wide for part in x)))
+)
 emits_complex("angle")(lambda g, x: elementwise.atan2(g, x.imag, x.real))
 emits_complex("complex")(lambda g, real, imag: Complex(g.Expand(real, g.Shape(imag)), g.Expand(imag, g.Shape(real))))
 emits_complex("polar")(lambda g, size, angle: Complex(size * g.Cos(angle), size * g.Sin(angle)))

@@ -13,6 +13,7 @@ import torch
 from exportkit import plugin
 from exportkit_onnx.builder import Builder, Value
 from exportkit_onnx.operators.elementwise import in_float32
+from exportkit_onnx.operators.reductions import is_long, mean_over
 from exportkit_onnx.registry import emits
 
 
@@ -137,6 +138,13 @@ def _max_pool(dims: int, with_indices: bool) -> Callable[..., Any]:
     return emit
 
 
+def _global_average(g: Builder, x: Value, dims: int) -> Value:
+    axes = list(range(x.ndim - dims, x.ndim))
+    if x.dtype == torch.float64 or is_long(x, axes):
+        return mean_over(g, in_float32(x), axes, True)
+    return batched(g, x, dims, g.GlobalAveragePool)
+
+
 def _average_pool(dims: int) -> Callable[..., Any]:
     def emit(
         g: Builder,
@@ -150,7 +158,7 @@ def _average_pool(dims: int) -> Callable[..., Any]:
     ) -> Any:
         sizes = [[getattr(size, "name", size) for size in group] for group in (_each(kernel, dims), x.sizes()[-dims:])]
         if sizes[0] == sizes[1] and not (any(_each(padding, dims)) or divisor):
-            return batched(g, x, dims, g.GlobalAveragePool)
+            return _global_average(g, x, dims)
         window = _Window.of(dims, kernel, stride, padding, 1, ceil_mode)
 
         def layer(x: Value) -> Value:
@@ -184,8 +192,8 @@ def _adaptive_windows(g: Builder, size: Any, count: Any) -> tuple[Value, Value]:
 def _adaptive_average(dims: int) -> Callable[..., Any]:
     def emit(g: Builder, x: Value, output: Any) -> Value:
         pairs = list(zip(x.shape[-dims:], _each(output, dims), strict=True))
-        if x.dtype != torch.float64 and all(count == 1 for _, count in pairs):
-            return batched(g, x, dims, g.GlobalAveragePool)
+        if all(count == 1 for _, count in pairs):
+            return _global_average(g, x, dims)
         if x.dtype != torch.float64 and all(
             isinstance(n, int) and isinstance(count, int) and count and n % count == 0 for n, count in pairs
         ):

@@ -12,7 +12,10 @@ from exportkit_onnx.registry import emits
 
 @emits("torchvision::nms")
 def nms(g: Builder, boxes: Value, scores: Value, threshold: float) -> Value:
-    boxes, scores = g.unsqueeze(boxes.to(torch.float32), 0), g.unsqueeze(scores.to(torch.float32), 0, 1)
+    # To torchvision a box of negative size overlaps nothing, where ONNX would swap its corners.
+    starts, ends = g.Split(boxes.to(torch.float32), [2, 2], axis=1, outputs=2)
+    boxes = g.Concat(starts, g.Max(starts, ends), axis=1)
+    boxes, scores = g.unsqueeze(boxes, 0), g.unsqueeze(scores.to(torch.float32), 0, 1)
     kept = g.NonMaxSuppression(boxes, scores, [2**31 - 1], g.vector([threshold], torch.float32))
     return g.Gather(kept, 2, axis=1)
 

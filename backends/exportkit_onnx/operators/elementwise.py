@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 
-from exportkit_onnx import dtypes
-from exportkit_onnx.builder import Builder, Value
+from exportkit_onnx import dtypes, integers
+from exportkit_onnx.builder import Builder, NoKernel, Value
 from exportkit_onnx.registry import emits
 
-_UNARY = (
-    "Abs Neg Sign Exp Log Sqrt Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Erf Sigmoid Relu"
-)
+_UNARY = "Abs Neg Exp Log Sqrt Reciprocal Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Erf Sigmoid"
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
@@ -74,8 +72,10 @@ for _name, _op_type in {"and": "And", "or": "Or", "xor": "Xor"}.items():
 emits(both("ne"))(lambda g, a, b: not_equal(g, *promoted(g, a, b, dtype=common_dtype(a, b))))
 emits("logical_not")(lambda g, x: ~x.to(torch.bool))
 emits(both("bitwise_not"))(lambda g, x: ~x if x.dtype == torch.bool else g.BitwiseNot(x))
-emits(both("maximum") + " clamp_min max.other")(lambda g, a, b: g.Max(*promoted(g, a, b)))
-emits(both("minimum") + " clamp_max min.other")(lambda g, a, b: g.Min(*promoted(g, a, b)))
+emits(both("maximum") + " clamp_min max.other")(lambda g, a, b: integers.larger(g, *promoted(g, a, b)))
+emits(both("minimum") + " clamp_max min.other")(lambda g, a, b: integers.smaller(g, *promoted(g, a, b)))
+emits(both("sign"))(lambda g, x: integers.sign(x) if x.dtype == torch.int64 else g.Sign(x))
+emits("relu")(lambda g, x: integers.larger(g, x, g.constant(0)) if x.dtype == torch.int64 else g.Relu(x))
 emits(both("rsqrt"))(lambda g, x: g.Reciprocal(g.Sqrt(x.to(g.result.dtype))))
 emits(both("log2"))(lambda g, x: g.Log(x.to(g.result.dtype)) / math.log(2))
 emits(both("log10"))(lambda g, x: g.Log(x.to(g.result.dtype)) / math.log(10))
@@ -87,12 +87,9 @@ emits(both("signbit"))(lambda g, x: (x < 0) | (1 / x < 0) if x.dtype.is_floating
 emits("silu")(lambda g, x: x * g.Sigmoid(x))
 emits("hardsigmoid")(lambda g, x: g.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 emits("hardswish")(lambda g, x: x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5))
-emits("relu6")(lambda g, x: g.Clip(x, 0, 6))
+emits("relu6")(lambda g, x: clamp(g, x, 0, 6))
 emits("leaky_relu")(
     lambda g, x, slope: g.LeakyRelu(x, alpha=float(slope)) if x.dtype != torch.float64 else NotImplemented
-)
-emits("gelu")(
-    lambda g, x, approximate: g.Gelu(x, approximate=approximate) if x.dtype != torch.float64 else NotImplemented
 )
 emits("mish")(lambda g, x: x * g.Tanh(g.Softplus(x)) if x.dtype != torch.float64 else NotImplemented)
 emits("prelu")(lambda g, x, slope: g.PRelu(x, g.reshape(slope, [-1] + [1] * (x.ndim - 2) if x.ndim > 1 else [])))
@@ -113,7 +110,13 @@ def sub(g: Builder, a: Any, b: Any, alpha: Any = 1) -> Value:
 
 
 emits("rsub")(lambda g, a, b, alpha=1: sub(g, b, a, alpha))
-emits(both("mul"))(lambda g, a, b: g.op("And" if g.result.dtype == torch.bool else "Mul", *promoted(g, a, b)))
+
+
+@emits(both("mul"))
+def mul(g: Builder, a: Any, b: Any) -> Value:
+    if isinstance(b, (int, float)) and b == 1 and isinstance(a, Value):
+        return a  # onnxruntime's optimiser loses an operand when it removes this product
+    return g.op("And" if g.result.dtype == torch.bool else "Mul", *promoted(g, a, b))
 
 
 @emits(both("trunc"))
@@ -160,7 +163,9 @@ def div(g: Builder, a: Any, b: Any, rounding: str | None = None) -> Value:
 def power(g: Builder, base: Any, exponent: Any) -> Value:
     a, b = promoted(g, base, exponent)
     if not a.dtype.is_floating_point and isinstance(exponent, int) and 0 < exponent <= 16:
-        return functools.reduce(operator.mul, [a] * exponent)  # Pow goes through float64
+        return functools.reduce(operator.mul, [a] * exponent)
+    if not a.dtype.is_floating_point:
+        return integers.power(g, a, b)
     return g.Sqrt(a) if exponent == 0.5 else g.Pow(a, b)
 
 
@@ -204,16 +209,11 @@ def atan2(g: Builder, y: Any, x: Any, dtype: torch.dtype | None = None) -> Value
 def clamp(g: Builder, x: Value, low: Any, high: Any) -> Value:
     x = x.to(g.result.dtype)
     low, high = (None if bound is None else g.typed(bound, x.dtype) for bound in (low, high))
-    if (
-        low is not None
-        and high is not None
-        and not (low.shape or high.shape)
-        and low.const is not None
-        and high.const is not None
-    ):
-        return g.Clip(x, low, high) if low.const <= high.const else g.Min(g.Max(x, low), high)
-    x = x if low is None else g.Max(x, low)
-    return x if high is None else g.Min(x, high)
+    are_constants = all(bound is not None and not bound.shape and bound.const is not None for bound in (low, high))
+    if are_constants and x.dtype != torch.int64 and low.const <= high.const:
+        return g.Clip(x, low, high)
+    x = x if low is None else integers.larger(g, x, low)
+    return x if high is None else integers.smaller(g, x, high)
 
 
 @emits("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where")
@@ -239,3 +239,12 @@ def to(g: Builder, x: Value, *_: Any) -> Value:
 @emits("copy prims::copy_to fill prims::fill")
 def copy(g: Builder, x: Value, source: Any, *_: Any) -> Value:
     return g.full(x.sizes(), source, x.dtype) if getattr(source, "shape", None) != x.shape else source
+
+
+@emits("gelu")
+def gelu(g: Builder, x: Value, approximate: str) -> Any:
+    if x.dtype != torch.float64:
+        return g.Gelu(x, approximate=approximate)
+    if approximate == "none":  # its only kernel is the float32 one, whatever it lists
+        raise NoKernel("Erf", x.dtype)
+    return NotImplemented

@@ -11,8 +11,10 @@ import torch
 from exportkit import plugin
 from exportkit_onnx.builder import Builder, Value
 from exportkit_onnx.operators.elementwise import in_float32
-from exportkit_onnx.operators.reductions import mean_over
+from exportkit_onnx.operators.reductions import is_long, mean_over
 from exportkit_onnx.registry import emits
+
+_LONG_NORM = 1 << 18  # terms; up to here the fused operators are accurate
 
 emits("matmul mm.default bmm.default mv dot")(
     lambda g, a, b: g.MatMul(a, b) if 0 not in (*a.shape, *b.shape) else _no_terms(g, a, b)
@@ -55,7 +57,10 @@ def einsum(g: Builder, equation: str, operands: list[Value], _: Any) -> Any:
         for letter, size in zip(term, operand.shape, strict=False):
             sizes.setdefault(letter, set()).add(size)
     plain = (
-        "->" in equation and "." not in equation and all(len(found) == 1 or 1 not in found for found in sizes.values())
+        "->" in equation
+        and len(terms) > 1
+        and "." not in equation
+        and all(len(found) == 1 or 1 not in found for found in sizes.values())
     )
     return (
         g.Einsum(*(x.to(g.result.dtype) for x in operands), equation=equation)
@@ -93,8 +98,10 @@ def _standardised(g: Builder, x: Value, axes: list[int], epsilon: float) -> Valu
 def layer_norm(
     g: Builder, x: Value, shape: list[Any], weight: Value | None, bias: Value | None, epsilon: float, _: Any
 ) -> Value:
-    if x.dtype == torch.float64 or 0 in x.shape:  # the operator's epsilon is a float32
-        return _affine(g, _standardised(g, x, list(range(x.ndim - len(shape), x.ndim)), epsilon), weight, bias)
+    axes = list(range(x.ndim - len(shape), x.ndim))
+    # The operator's epsilon is a float32, and so are its sums.
+    if x.dtype == torch.float64 or 0 in x.shape or is_long(x, axes, _LONG_NORM):
+        return _affine(g, _standardised(g, x, axes, epsilon), weight, bias)
     scale = g.full(shape, 1, x.dtype) if weight is None else weight.to(x.dtype)
     return g.LayerNormalization(x, scale, bias and bias.to(x.dtype), axis=-len(shape), epsilon=float(epsilon))
 
@@ -117,7 +124,7 @@ def group_norm(
     grouped = g.reshape(x, [x.size(0), groups, math.prod(x.sizes()[2:]) * (x.size(1) // groups)]).shaped(
         [x.shape[0], groups, "rest"]
     )
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 or is_long(x, range(1, x.ndim), _LONG_NORM * groups):
         normal = _standardised(g, grouped, [2], epsilon)
     else:
         ones = torch.ones(groups, dtype=x.dtype)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from exportkit_onnx import integers
 from exportkit_onnx.builder import Builder, Value
 from exportkit_onnx.operators.elementwise import in_float32
 from exportkit_onnx.registry import emits
+
+_LONG = 1 << 14
 
 
 def axes_of(x: Value, dims: Any) -> list[int]:
@@ -27,17 +30,34 @@ def count_of(g: Builder, x: Value, axes: list[int], dtype: torch.dtype) -> Value
     return g.typed(math.prod(x.size(axis) for axis in axes), dtype)
 
 
-def _summing(op_type: str) -> Callable[..., Value]:
-    def emit(g: Builder, x: Value, dims: Any = None, keep: Any = False, *_: Any) -> Value:
-        return reduce(g, op_type, in_float32(x.to(g.result.dtype)), axes_of(x, dims), keep)
-
-    return emit
+def is_long(x: Value, axes: Sequence[int], limit: int = _LONG) -> bool:
+    sizes = [x.shape[axis] for axis in axes]
+    return not all(isinstance(size, int) for size in sizes) or math.prod(sizes) > limit
 
 
-for _name, _overload, _emit in [
-    ("sum", "dim_IntList", _summing("ReduceSum")),
-    ("prod", "dim_int", _summing("ReduceProd")),
-]:
+def widened(x: Value, axes: Sequence[int]) -> Value:
+    """In a dtype that a sum over these axes is accurate in: onnxruntime adds term after term, torch in pairs."""
+    return x.to(torch.float64) if x.dtype.is_floating_point and is_long(x, axes) else in_float32(x)
+
+
+def total(g: Builder, x: Value, axes: list[int], keep: Any) -> Value:
+    return reduce(g, "ReduceSum", widened(x, axes), axes, keep).to(in_float32(x).dtype)
+
+
+def _sum(g: Builder, x: Value, dims: Any = None, keep: Any = False, *_: Any) -> Value:
+    if x.dtype == g.result.dtype == torch.int64 and x.ndim:
+        return integers.total(g, x, axes_of(x, dims), keep)
+    return total(g, x.to(g.result.dtype).shaped(x.shape), axes_of(x, dims), keep)
+
+
+def _product(g: Builder, x: Value, dims: Any = None, keep: Any = False, *_: Any) -> Any:
+    if not g.result.is_floating_point() and x.ndim and 0 not in x.shape:
+        return NotImplemented
+    axes = axes_of(x, dims)
+    return reduce(g, "ReduceProd", widened(x.to(g.result.dtype).shaped(x.shape), axes), axes, keep)
+
+
+for _name, _overload, _emit in [("sum", "dim_IntList", _sum), ("prod", "dim_int", _product)]:
     emits(f"{_name}.{_overload}")(_emit)
     emits(f"{_name}.default")(lambda g, x, _, emit=_emit: emit(g, x))
     emits(f"prims::{_name}")(lambda g, x, dims, _, emit=_emit: emit(g, x, dims) if dims != [] else x)
@@ -56,6 +76,8 @@ for _name, _op_type in {"max": "ReduceMax", "min": "ReduceMin"}.items():
 
 
 def _extreme(g: Builder, op_type: str, x: Value, axes: list[int], keep: Any) -> Value:
+    if x.dtype == torch.int64:
+        return integers.extreme(g, op_type, x, axes, keep)
     found = reduce(g, op_type, x.to(torch.int32) if x.dtype == torch.bool else x, axes, keep)
     if not (x.dtype.is_floating_point and axes):
         return found
@@ -71,9 +93,9 @@ def _position(g: Builder, op_type: str, x: Value, dim: int | None, keep: Any) ->
 
 
 def mean_over(g: Builder, x: Value, axes: list[int], keep: Any) -> Value:
-    if all(isinstance(x.shape[axis], int) and x.shape[axis] for axis in axes):
+    if not is_long(x, axes) and all(x.shape[axis] for axis in axes):
         return reduce(g, "ReduceMean", x, axes, keep)
-    return reduce(g, "ReduceSum", x, axes, keep) / count_of(g, x, axes, x.dtype)  # NaN when empty, as in torch
+    return total(g, x, axes, keep) / count_of(g, x, axes, x.dtype)  # NaN when empty, as in torch
 
 
 emits("mean.dim")(lambda g, x, dims, keep, _: mean_over(g, in_float32(x.to(g.result.dtype)), axes_of(x, dims), keep))
@@ -85,7 +107,7 @@ def var_mean(g: Builder, x: Value, dims: Any, correction: Any, keep: Any) -> lis
     x, axes = in_float32(x), axes_of(x, dims)
     centred = x - mean_over(g, x, axes, True)
     freedom = g.Max(count_of(g, x, axes, x.dtype) - (1 if correction is None else correction), 0)
-    return [reduce(g, "ReduceSum", centred * centred, axes, keep) / freedom, mean_over(g, x, axes, keep)]
+    return [total(g, (centred * centred).shaped(x.shape), axes, keep) / freedom, mean_over(g, x, axes, keep)]
 
 
 emits("var.correction")(lambda g, *arguments: var_mean(g, *arguments)[0])
@@ -106,12 +128,15 @@ emits("all")(lambda g, x, dims=None, keep=False: ~any_(g, (~x.to(torch.bool)).sh
 def vector_norm(g: Builder, x: Value, order: Any, dims: Any, keep: Any, _: Any) -> Any:
     if order not in (1, 2) or not x.ndim:
         return NotImplemented
-    return reduce(g, f"ReduceL{int(order)}", in_float32(x.to(g.result.dtype)), axes_of(x, dims), keep)
+    axes = axes_of(x, dims)
+    return reduce(g, f"ReduceL{int(order)}", widened(x.to(g.result.dtype).shaped(x.shape), axes), axes, keep)
 
 
 @emits("cumsum.default")
 def cumsum(g: Builder, x: Value, dim: int, _: Any) -> Value:
-    return g.CumSum(in_float32(x.to(g.result.dtype)), dim) if x.ndim else x
+    """torch keeps the running sum in float64."""
+    x = x.to(g.result.dtype).shaped(x.shape)
+    return g.CumSum(x.to(torch.float64) if x.dtype.is_floating_point else x, dim) if x.ndim else x
 
 
 @emits("topk")

@@ -12,10 +12,21 @@ from torch import Tensor
 
 from exportkit_onnx.registry import rewrites
 
+_LONGEST = 1 << 24
+
 
 def _along(values: Tensor, dim: int, ndim: int) -> Tensor:
     """A vector, shaped to broadcast along one dim."""
     return values.reshape([-1 if other == dim % ndim else 1 for other in range(ndim)])
+
+
+def _at_most(length: Any) -> int:
+    """The length to unroll a search or scan for. The file refuses a free one beyond that."""
+    if isinstance(length, int):
+        return length
+    fits = torch.scalar_tensor(length, dtype=torch.int64) <= _LONGEST
+    torch.ops.aten._assert_async.msg(fits, "exportkit: valid only for searches and scans of up to 2**24 values")
+    return _LONGEST
 
 
 @rewrites("stft")
@@ -40,10 +51,10 @@ def stft(x: Tensor, *arguments: Any, **named: Any) -> Any:
 def searchsorted(
     edges: Tensor, values: Tensor, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
-    """torch's own binary search, unrolled. A free length gets the rounds for 2**24 edges."""
+    """torch's own binary search, unrolled."""
     edges, count = edges if sorter is None else edges.gather(-1, sorter), edges.shape[-1]
     low, high = torch.zeros_like(values, dtype=torch.int64), torch.full_like(values, count, dtype=torch.int64)
-    for _ in range((count if isinstance(count, int) else 1 << 24).bit_length()):
+    for _ in range(_at_most(count).bit_length()):
         middle = (low + high) // 2
         place = middle.clamp(max=count - 1)
         edge = (
@@ -83,8 +94,8 @@ def quantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, i
 
 
 def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """An inclusive scan by doubling. A free length gets the rounds for 2**24 elements."""
-    length = x.shape[dim] if isinstance(x.shape[dim], int) else 1 << 24
+    """An inclusive scan by doubling."""
+    length = _at_most(x.shape[dim])
     positions = torch.arange(x.shape[dim])
     for power in range(max(length - 1, 0).bit_length()):
         earlier = x.index_select(dim, (positions - (1 << power)).clamp(min=0))
@@ -95,7 +106,14 @@ def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> T
 @rewrites("cumprod.default")
 def cumprod(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
-    return _scan(x, dim, torch.mul) if x.ndim else x
+    return _scan(x.double() if x.is_floating_point() else x, dim, torch.mul) if x.ndim else x
+
+
+@rewrites("prod.dim_int prod.default")
+def integer_product(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    x, along = (x.reshape(-1), 0) if dim is None else (x, dim)
+    last = cumprod(x, along, dtype).select(along, -1)
+    return last.unsqueeze(along) if keepdim else last
 
 
 rewrites("logcumsumexp.default")(lambda x, dim: _scan(x, dim, torch.logaddexp) if x.ndim else x)
@@ -169,7 +187,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, generato
     return speeds.argmax(-1) if replacement else speeds.topk(count).indices
 
 
-rewrites("prims::hypot hypot")(lambda a, b: (a * a + b * b).sqrt())
+rewrites("prims::hypot hypot")(lambda a, b: (a.double().square() + b.double().square()).sqrt())
 rewrites("prims::fmax fmax")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.maximum(a, b))))
 rewrites("prims::fmin fmin")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.minimum(a, b))))
 rewrites("angle")(lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi) if not x.is_complex() else NotImplemented)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,10 @@ from exportkit.conditions import Axis, Expr
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
 from exportkit.graph.program import Method, graphs_in
+from exportkit.stages.capture import argument_writes, invariance
 from exportkit.stages.capture.forks import Scope, emit_branch, emit_tree
-from exportkit.stages.capture.regions import Coverage, Region
+from exportkit.stages.capture.region import Region
+from exportkit.stages.capture.regions import Coverage
 from exportkit.structure import sizes_of
 
 _NOT_TINY = "inputs large enough that no size inside the model shrinks to 0 or 1"
@@ -83,7 +86,7 @@ def _output_shape(coverage: Coverage, index: int, names: dict[Axis, str]) -> tup
             for size in map(_torch.expression, trace.outputs[index].meta["val"].shape)
         ]
         for region in coverage.regions
-        for trace in region.tree.leaves()
+        for trace in (region.same_as or region).tree.leaves()
     ]
     if len({len(shape) for shape in shapes}) > 1:
         return None
@@ -92,7 +95,11 @@ def _output_shape(coverage: Coverage, index: int, names: dict[Axis, str]) -> tup
 
 def _signature(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Signature:
     entry, region = coverage.entry, coverage.regions[0]
-    first, *others = (trace for region in coverage.regions for trace in region.tree.leaves())
+    arguments = entry.arguments
+    for path in invariance.ordered_dicts(coverage):
+        arguments = structure.with_spec_at(arguments, path, lambda spec: dataclasses.replace(spec, ordered=True))
+    writes = argument_writes.add_outputs(entry, coverage.traces)
+    first, *others = coverage.traces
     dtypes = [node.meta["val"].dtype for node in first.outputs]
     for other in others:
         if (other.result, [node.meta["val"].dtype for node in other.outputs]) != (first.result, dtypes):
@@ -119,8 +126,9 @@ def _signature(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Ten
     shown += [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
     texts = [_NOT_TINY if _limits_inner_size(guard) else _text(guard, valid, region) for guard in shown]
     return Signature(
-        entry.arguments, entry.positional, entry.defaults, first.result,
+        arguments, entry.positional, entry.defaults, first.result,
         ports(input_names, inputs), ports(output_names, outputs), list(dict.fromkeys(texts)), list(state),
+        writes, entry.zeros,
     )  # fmt: skip
 
 
@@ -154,7 +162,8 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
 
     def require(condition: Expr, text: str) -> None:
         if isinstance(test := emit_condition(scope.graph, condition, inputs, made), Node):
-            emit(scope.graph, None, aten._assert_scalar.default, test, f"exportkit: valid only for {text}", val=None)
+            message = f"exportkit: valid only for {text}"
+            emit(scope.graph, None, aten._assert_scalar.default, test, message, val=None).meta["guard"] = condition
 
     for index, port in enumerate(signature.inputs):
         fixed = [("eq", conditions.size((index, d)), n) for d, n in enumerate(shapes[index]) if isinstance(n, int)]
@@ -167,10 +176,9 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
             require(guard, f"{_NOT_TINY} ({text})" if _limits_inner_size(guard) else text)
 
     # Regions that compute alike need no branch between them.
-    distinct: dict[str, tuple[Region, list[Expr]]] = {}
+    distinct: dict[Region, list[Expr]] = {}
     for other, choice in zip(coverage.regions, valid.choices, strict=True):
-        key = repr(other.outline()) if len(coverage.regions) > 1 else ""
-        distinct.setdefault(key, (other, []))[1].append(conditions.all_of(choice))
+        distinct.setdefault(other.same_as or other, []).append(conditions.all_of(choice))
     if len(coverage.regions) > 1 and not _exhaustive(valid.choices):
         require(valid.any_choice, _text(valid.any_choice, valid, region))
 
@@ -183,7 +191,7 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
         arms = [lambda arm: emit_tree(arm, chosen.tree, state_values), lambda arm: dispatch(arm, rest)]
         return emit_branch(inner, test, arms, next(filter(None, chosen.guards.values()), None))
 
-    graph = scope.finish(dispatch(scope, list(distinct.values())))
+    graph = scope.finish(dispatch(scope, list(distinct.items())))
     for part in reversed(list(graphs_in(graph))):
         remove_dead_nodes(part)
     dims = {str(symbol): valid.names[axis] for symbol, axis in region.tree.trace.symbols.items() if axis in valid.names}

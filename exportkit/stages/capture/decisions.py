@@ -7,11 +7,9 @@ marker in the graph; the model is traced again for the other answer.
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -22,9 +20,13 @@ from exportkit import _torch, user_code
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import ancestors, is_random
 from exportkit.patching import patched
+from exportkit.stages.capture import python_state
+from exportkit.stages.prepare.snapshot import Snapshot
+from exportkit.stages.prepare.view import View
 
 MAX_DECISIONS = 200
 _READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__, torch.Tensor.__float__, torch.Tensor.__index__)
+_TORCH_MODEL_CODE = ("torch.nn", "torch.functional", "torch.distributions")
 
 _library = torch.library.Library("exportkit", "FRAGMENT")
 _library.define("decision(Tensor predicate, Tensor[] variables) -> Tensor")
@@ -47,14 +49,7 @@ class Decision:
     site: tuple[Any, ...]  # the position in every calling frame
     variables: list[Any]  # the frames' variables, with tensors reduced to their shapes
     assumed: list[Any]  # conditions on data-dependent sizes that arose since the previous decision
-
-
-def _user_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame and "exportkit_trace_boundary" not in frame.f_code.co_varnames:
-        if user_code.is_users(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
+    is_steady: bool  # only tensors have changed since the previous decision, if that was a repeated one
 
 
 def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
@@ -68,10 +63,12 @@ def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
 
 class Decider(TorchFunctionMode):
     def __init__(
-        self, answers: Sequence[bool], assumptions: _torch.Assumptions, weights: dict[Node, torch.Tensor]
+        self, view: View, answers: Sequence[bool], assumptions: _torch.Assumptions, weights: dict[Node, torch.Tensor]
     ) -> None:
         super().__init__()
         self._answers, self._assumptions, self._weights = answers, assumptions, weights
+        self._view = view
+        self._state: Snapshot | None = None
         self._known: dict[Any, bool] = {}
         self.decisions: list[Decision] = []
         self.read: list[torch.Tensor] = []  # weights whose values are now part of the graph
@@ -82,6 +79,8 @@ class Decider(TorchFunctionMode):
         if func in _READS and (real := self._real(args[0])) is not None:
             with _torch.untraced():
                 return func(real)
+        if func is torch.Tensor.squeeze_:
+            _squeeze(*args, **kwargs or {})
         if func in (torch.squeeze, torch.Tensor.squeeze, torch.squeeze_copy):
             squeezed = _squeeze(*args, **kwargs or {})
             return squeezed.clone() if func is torch.squeeze_copy else squeezed
@@ -96,7 +95,7 @@ class Decider(TorchFunctionMode):
         return self._known[key]
 
     def _decide(self, predicate: torch.Tensor) -> bool:
-        frames, made = list(_user_frames()), self.decisions
+        frames, made = list(python_state.user_frames()), self.decisions
         site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         if len(made) >= MAX_DECISIONS:
             raise TooManyPaths(
@@ -109,7 +108,12 @@ class Decider(TorchFunctionMode):
         tensors: list[torch.Tensor] = []
         variables = [(name, _summary(value, tensors)) for f in frames for name, value in sorted(f.f_locals.items())]
         MARKER(predicate, tensors)
-        made.append(Decision(answer, user_code.current_line(), site, variables, self._assumptions.new_on_values()))
+        line, state = user_code.current_line(), self._state
+        steady = bool(
+            state and not python_state.hides_state(state) and all(map(python_state.is_steady, state.changes()))
+        )
+        self._state = python_state.snapshot(self._view) if made and made[-1].line == line else None
+        made.append(Decision(answer, line, site, variables, self._assumptions.new_on_values(), steady))
         return answer
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -141,11 +145,12 @@ class Decider(TorchFunctionMode):
     @contextmanager
     def answering(self) -> Iterator[None]:
         original, plain = torch.SymBool.__bool__, torch.Tensor.__bool__
-        thread = threading.get_ident()
 
         def truth(condition: Any) -> bool:
-            if not (_torch.is_data_dependent(condition) and _asked_by_model() and _torch.is_tracing_here()):
+            if not (_torch.is_tracing_here() and _asked_by_model()):
                 return original(condition)
+            if not _torch.is_data_dependent(condition):
+                return self._assumptions.ask(condition, original)
             if (answer := _torch.settled(condition)) is None:
                 answer = self._decide(torch.scalar_tensor(condition, dtype=torch.bool))
                 _torch.assume(condition if answer else torch.sym_not(condition))
@@ -153,21 +158,19 @@ class Decider(TorchFunctionMode):
 
         def tensor_truth(tensor: torch.Tensor) -> bool:
             # Patched, since function modes are off inside torch.nn.functional.
-            ours = threading.get_ident() == thread and _torch.is_tracing_here()  # torch's answer is process-wide
-            return self._truth_of(tensor) if ours else plain(tensor)
+            return self._truth_of(tensor) if _torch.is_tracing_here() else plain(tensor)
 
         with patched(torch.SymBool, "__bool__", truth), patched(torch.Tensor, "__bool__", tensor_truth), self:
             yield
 
 
 def _asked_by_model() -> bool:
-    frame = sys._getframe(2)
+    """As opposed to torch's tracing machinery. Code that stands in for the model's, or for torch.nn's, counts."""
+    frame = sys._getframe(3)  # beyond `truth` and its dispatcher
     while frame.f_globals["__name__"] == "torch" and frame.f_code.co_name == "__bool__" and frame.f_back:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
-    return (not module.startswith("torch.") and module != "torch") or module.startswith(
-        ("torch.nn", "torch.functional")
-    )
+    return module.partition(".")[0] != "torch" or module.startswith(_TORCH_MODEL_CODE)
 
 
 def _squeeze(input: torch.Tensor, dim: Any = None, axis: Any = None) -> torch.Tensor:

@@ -87,6 +87,7 @@ class Explorer:
         if (
             longer.raised
             or len(rounds) < 3
+            or not all(decision.is_steady for decision in rounds[1:])
             or any((d.site, d.variables) != (rounds[0].site, rounds[0].variables) for d in rounds)
         ):
             return None

@@ -2,54 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import map_arg
 
-from exportkit import conditions, sizing, structure
+from exportkit import conditions, sizing
 from exportkit.conditions import Axis, Expr
 from exportkit.console import log
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph import interpreter
 from exportkit.graph.edit import remove_dead_nodes
+from exportkit.graph.work import work_of
+from exportkit.results import flat_results
 from exportkit.stages.capture.decisions import TooManyPaths
 from exportkit.stages.capture.dims import FreeDims
-from exportkit.stages.capture.forks import Explorer, Scope, Tree, emit_tree
-from exportkit.stages.capture.trace import Tracer
-from exportkit.stages.prepare.snapshot import seeded
-from exportkit.stages.verify import compare, values
+from exportkit.stages.capture.forks import Explorer, Scope, emit_tree
+from exportkit.stages.capture.region import Region
+from exportkit.stages.capture.trace import Trace, Tracer
+from exportkit.stages.verify import compare
+from exportkit.stages.verify.chance import random_outputs
 from exportkit.structure import sizes_of
-from exportkit.user_code import Line
 
 MAX_REGIONS = 8
 _SIZE_FIX = "use the size only in arithmetic and tensor operators, or fix the dim in dynamic_shapes."
-
-
-@dataclass
-class Region:
-    """The sizes that meet `guards`, and the model's computation at those sizes."""
-
-    guards: dict[Expr, Line | None]
-    tree: Tree
-    sizes: dict[Axis, int]  # where it was traced
-
-    def covers(self, sizes: conditions.Sizes) -> bool:
-        return all(conditions.holds(guard, sizes) for guard in self.guards)
-
-    @property
-    def pinned(self) -> dict[Axis, Expr]:
-        return {pin[0]: guard for guard in self.guards if (pin := conditions.pinned_axis(guard))}
-
-    def outline(self) -> list[Any]:
-        """Equal for regions that compute alike."""
-        return [
-            [(node.target, str(map_arg((node.args, node.kwargs), trace.positions.get))) for node in trace.graph.nodes]
-            for trace in self.tree.leaves()
-        ]
 
 
 class Coverage:
@@ -59,7 +37,6 @@ class Coverage:
         self.notes: list[str] = []
         self._example = max(self.entry.examples, key=lambda e: len(set(sizes_of(e).values()) - {0, 1}))
         self._accepted: dict[Any, bool] = {}
-        self._unchanged: dict[Any, bool] = {}
         self._hopeless: set[Axis] = set()
         self.empty_is_valid: set[Axis] = set()
 
@@ -75,47 +52,45 @@ class Coverage:
         self._try_empty()
         return self
 
+    @property
+    def traces(self) -> list[Trace]:
+        return [trace for region in self.regions for trace in region.tree.leaves()]
+
     def _try_empty(self) -> None:
-        """Free sizes start at 1, except where 0 is called for and the graph is seen to be right there."""
+        """Free sizes start at 1, except where 0 is called for."""
         if not (axes := tuple(self.free.may_be_empty & self.free.names.keys())):
             return
         first = self.regions[0]
         guards = [*self.free.declared, *first.guards]
-        sizes = sizing.adjusted(
-            first.sizes, axes, 0, sizing.groups_of(self.free.names.keys() - set(axes), guards), guards
-        )
-        if self._computes_alike(first, sizes):
-            self.empty_is_valid = set(axes)
-            for guard in [
-                g for g in first.guards if conditions.only_excludes_tiny(g) and not conditions.holds(g, sizes)
-            ]:
-                del first.guards[guard]
+        groups = sizing.groups_of(self.free.names.keys() - set(axes), guards)
+        if not self.model_accepts(sizes := sizing.adjusted(first.sizes, axes, 0, groups, guards)):
+            return
+        self.empty_is_valid = set(axes)
+        pending = len(self.regions)
+        for region in list(self.regions):
+            sizes = sizing.adjusted(region.sizes, axes, 0, groups, [*self.free.declared, *region.guards])
+            broken = [guard for guard in region.guards if not conditions.holds(guard, sizes)]
+            if broken and all(map(conditions.only_excludes_tiny, broken)) and self.model_accepts(sizes):
+                self._cross(region, broken, sizes)
+        for region in self.regions[pending:]:
+            self._widen(region)
 
     def _capture(self, tensors: list[torch.Tensor]) -> Region:
         sizes = sizes_of(tensors)
         symbolic = {axis for axis in self.free.names if sizes[axis] > 1}
         explorer = Explorer(lambda answers: self.tracer.trace(tensors, symbolic, answers))
-        tree = explorer.tree()
-        guards: dict[Expr, Line | None] = {
-            ("eq", conditions.size(axis), sizes[axis]): None for axis in self.free.names if axis not in symbolic
-        }
-        for trace in explorer.traces:
-            guards |= trace.guards
-        implied = [
-            guard for guard in guards if any(part in guards for part in conditions.alternatives(guard) if part != guard)
-        ]
-        region = Region({guard: line for guard, line in guards.items() if guard not in implied}, tree, sizes)
+        region = Region.of(explorer.tree(), explorer.traces, tensors, self.free.names.keys() - symbolic, symbolic)
         if any(trace.has_size_loops for trace in explorer.traces) and not self._loops_hold(region):
             self.tracer.repairs.drop_size_loops()
             return self._capture(tensors)
         return region
 
     def _loops_hold(self, region: Region) -> bool:
-        """A Python value that a loop changes, such as a counter, shows only at other lengths."""
+        """A second opinion on rolled loops, which can only overrule them: they are run at a few lengths."""
         groups, guards = sizing.groups_of(self.free.names, region.guards), list(region.guards)
         trials = [sizing.adjusted(region.sizes, group, size, groups, guards) for group in groups for size in (1, 2, 7)]
-        usable = [sizes for sizes in (region.sizes, *trials) if region.covers(sizes) and self._model_accepts(sizes)]
-        return all(self._computes_alike(region, sizes) for sizes in usable)
+        usable = [sizes for sizes in (region.sizes, *trials) if region.covers(sizes) and self.model_accepts(sizes)]
+        return all(self._agrees(region, sizes) for sizes in usable)
 
     def _first_region(self) -> Region:
         """With as many of the default free dims as the model allows."""
@@ -147,11 +122,11 @@ class Coverage:
         subsets = [small, *(list(part) for n in (len(small) - 1, 1) for part in itertools.combinations(small, n) if n)]
         for subset in subsets[:12]:
             grown = sizes | {axis: 2 + axis[1] for axis in subset}
-            if all(conditions.holds(c, grown) for c in self.free.declared) and self._model_accepts(grown):
+            if all(conditions.holds(c, grown) for c in self.free.declared) and self.model_accepts(grown):
                 return sizing.resized(self._example, grown)
         return self._example
 
-    def _model_accepts(self, sizes: dict[Axis, int]) -> bool:
+    def model_accepts(self, sizes: dict[Axis, int]) -> bool:
         if (key := tuple(sizes.values())) not in self._accepted:
             try:
                 self.tracer.view.run(self.entry, sizing.resized(self._example, sizes))
@@ -161,39 +136,41 @@ class Coverage:
                 self._accepted[key] = False
         return self._accepted[key]
 
-    def _computes_alike(self, region: Region, sizes: dict[Axis, int]) -> bool:
-        """Whether the region's graph gives the model's answers at sizes that it was not traced for."""
-        if (key := (region.tree.trace.graph, *sizes.values())) not in self._unchanged:
-            scope, first = Scope(), region.tree.trace
-            for position, node in enumerate(first.graph.find_nodes(op="placeholder")):
-                scope.placeholder(position, node.meta["val"])
-            graph = scope.finish(emit_tree(scope, region.tree, {}))
-            remove_dead_nodes(graph)
-            example = sizing.resized(self._example, sizes)
-            verdicts = []
-            for tensors in (values.Maker(self._example).make(sizes, "padded", 1), example):
-                try:
-                    want = structure.tensors_of(self.tracer.view.run(self.entry, tensors))
-                except Exception:
-                    continue
-                try:
-                    with seeded():
-                        got = interpreter.run(graph, self.tracer.weights.tensors, tensors)
-                    verdicts.append(compare.compare(got, want).agrees)
-                except Exception:
-                    verdicts.append(False)
-            self._unchanged[key] = bool(verdicts) and all(verdicts)
-        return self._unchanged[key]
+    def is_cheap(self, sizes: dict[Axis, int]) -> bool:
+        return sizing.is_cheap(sizes, self.regions[0].sizes, self._work)
+
+    @functools.cached_property
+    def _work(self) -> int:
+        return work_of(self.regions[0].tree.trace.graph)
+
+    def _may_accept(self, sizes: dict[Axis, int]) -> bool:
+        """Where a run would be costly, the trace finds out: it computes nothing."""
+        return not self.is_cheap(sizes) or self.model_accepts(sizes)
+
+    def _agrees(self, region: Region, sizes: dict[Axis, int]) -> bool:
+        scope, first = Scope(), region.tree.trace
+        for position, node in enumerate(first.graph.find_nodes(op="placeholder")):
+            scope.placeholder(position, node.meta["val"])
+        graph, example = scope.finish(emit_tree(scope, region.tree, {})), sizing.resized(self._example, sizes)
+        remove_dead_nodes(graph)
+        if any(random_outputs(graph)):
+            return True
+        try:
+            want = flat_results(self.tracer.view.run(self.entry, example).result, first.result)
+            got = interpreter.run(graph, self.tracer.weights.tensors, example)
+        except Exception:
+            return False
+        return compare.compare(got, want).agrees
 
     def _widen(self, region: Region) -> None:
         """Look beyond each guard in turn, keeping to those that came before it."""
         for guard in list(region.guards):
             involved = conditions.axes_in(guard)
-            if conditions.equal_axes(guard) or involved & self._hopeless:
+            if guard not in region.guards or conditions.equal_axes(guard) or involved & self._hopeless:
                 continue
             guards = list(region.guards)
             equalities = [other for other in guards if other[0] == "eq" and len(conditions.axes_in(other)) > 1]
-            if guard in equalities and not conditions.only_excludes_tiny(guard) and _is_linear(guard):
+            if guard in equalities and not conditions.only_excludes_tiny(guard) and conditions.is_linear(guard):
                 continue
             earlier = [other for other in guards[: guards.index(guard)] if not conditions.only_excludes_tiny(other)]
             keep = [*self.free.declared, *(other for other in equalities if other != guard), *earlier]
@@ -201,26 +178,40 @@ class Coverage:
             beyond = sizing.breaking(guard, region.sizes, groups, keep)
             trials = [sizes for sizes in itertools.islice(beyond, 40) if not any(r.covers(sizes) for r in self.regions)]
             trials.sort(key=lambda sizes: sum(not conditions.holds(other, sizes) for other in guards))
-            if trials and not self._model_accepts(trials[0]):
+            if trials and not self._may_accept(trials[0]):
                 together = _moved_together(trials[0], region.sizes, self.free.names)
                 if all(conditions.holds(other, together) for other in keep) and not region.covers(together):
-                    trials = [together, *trials] if self._model_accepts(together) else trials
-            if conditions.only_excludes_tiny(guard) and trials and self._computes_alike(region, trials[0]):
-                del region.guards[guard]
-            elif sizes := next(filter(self._model_accepts, trials[:2]), None):
-                self._add(region, guard, sizes)
+                    trials = [together, *trials] if self._may_accept(together) else trials
+            if sizes := next(filter(self._may_accept, trials[:2]), None):
+                self._cross(region, [guard], sizes)
 
-    def _add(self, region: Region, guard: Expr, sizes: dict[Axis, int]) -> None:
+    def _cross(self, region: Region, guards: list[Expr], sizes: dict[Axis, int]) -> None:
+        """Cover sizes that the model accepts and that break these guards.
+
+        An operator that tests a size for 0 or 1 only chooses strides or a kernel: the graph is the same either way.
+        Where Python code has asked, its other way is traced.
+        """
+        is_layout = all(conditions.only_excludes_tiny(guard) and guard not in region.asked for guard in guards)
+        if is_layout and self.is_cheap(sizes):
+            region.drop(guards)
+        elif other := self._add(region, guards[0], sizes):
+            other.same_as = next((r for r in self.regions[:-1] if not r.same_as and other.is_computed_by(r)), None)
+            if other.same_as is (region.same_as or region) and (crossed := region.tests_covered_by(other)):
+                self.regions.pop()
+                region.drop(crossed)
+
+    def _add(self, region: Region, guard: Expr, sizes: dict[Axis, int]) -> Region | None:
         line = region.guards[guard]
         place = f" at {line.short}" if line else ""
         if len(self.regions) >= MAX_REGIONS:
             self.notes.append(f"the size test{place} keeps to the example's side: past {MAX_REGIONS} ways by size")
-            return
+            return None
         try:
             other = self._capture(sizing.resized(self._example, sizes))
         except ExportError as error:
-            self.notes.append(f"the size test{place} keeps to the example's side: {error.message}")
-            return
+            if self.is_cheap(sizes):  # otherwise the model itself may reject these sizes
+                self.notes.append(f"the size test{place} keeps to the example's side: {error.message}")
+            return None
         pin = conditions.pinned_axis(guard)
         if pin and pin[0] in other.pinned and sizes[pin[0]] > 1:
             self._hopeless.add(pin[0])
@@ -231,6 +222,8 @@ class Coverage:
             self.notes.append(f"the size test{place} keeps to the example's side: the other returns another structure")
         else:
             self.regions.append(other)
+            return other
+        return None
 
     def _cover_an_example(self) -> None:
         for example in self.entry.examples:
@@ -254,13 +247,6 @@ def _moved_together(sizes: dict[Axis, int], start: dict[Axis, int], free: Iterab
     """Inputs that had one size in a dim keep one: the model may need that, although no guard says so."""
     moved = {(axis[1], start[axis]): size for axis, size in sizes.items() if size != start[axis]}
     return sizes | {axis: moved.get((axis[1], start[axis]), sizes[axis]) for axis in free}
-
-
-def _is_linear(expr: Expr) -> bool:
-    """An equation such as `total == past + new` ties inputs together; it is no choice of the model's."""
-    if not isinstance(expr, tuple) or expr[0] == "size":
-        return True
-    return expr[0] in ("eq", "add", "mul") and all(map(_is_linear, expr[1:]))
 
 
 def _results(region: Region) -> Any:

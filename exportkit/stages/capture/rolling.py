@@ -13,12 +13,8 @@ from exportkit.graph.edit import aten, emit, holds_tensor, replace, unpack
 from exportkit.graph.program import loop
 from exportkit.stages.capture import decisions
 from exportkit.stages.capture.blocks import between, discard, operands_of, subgraph
+from exportkit.stages.capture.repairs.rounds import UnlikeRounds
 from exportkit.stages.capture.repairs.size_loops import ROWS
-
-
-class UnlikeRounds(CaptureError):
-    def __init__(self) -> None:
-        super().__init__("The rounds of a loop over a free size differ in more than their tensors.")
 
 
 def _work(nodes: list[Node]) -> list[Node]:

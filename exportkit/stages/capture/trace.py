@@ -12,35 +12,41 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from exportkit import _torch, console, structure, user_code
+from exportkit import _torch, console, user_code
 from exportkit.artifact.manifest import Spec
 from exportkit.calls import Entry
 from exportkit.conditions import Axis, Expr
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph.functional import without_mutation
-from exportkit.graph.program import outputs_of
-from exportkit.stages.capture import blocks, rolling
+from exportkit.graph.program import inputs_of, outputs_of
+from exportkit.stages.capture import blocks, effects, rolling
 from exportkit.stages.capture.decisions import Decider, Decision
+from exportkit.stages.capture.effects import Touch
 from exportkit.stages.capture.repairs import Repairs, control_flow, size_loops
 from exportkit.stages.capture.unpack import Unpacker, assert_assumed
 from exportkit.stages.capture.weights import Weights
-from exportkit.stages.prepare.snapshot import Snapshot
-from exportkit.stages.prepare.view import View
-
-_NUMBER_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+from exportkit.stages.prepare.python_random import PythonRandom
+from exportkit.stages.prepare.snapshot import holds
+from exportkit.stages.prepare.view import Variation, View
+from exportkit.writes import Path
 
 
 @dataclass
 class Trace:
     decisions: list[Decision] = field(default_factory=list)
     guards: dict[Expr, user_code.Line | None] = field(default_factory=dict)
+    asked: dict[Expr, user_code.Line | None] = field(default_factory=dict)  # what Python code was told about sizes
     raised: CaptureError | None = None  # by the model's own `raise`; the fields below are then empty
     graph: Graph = field(default_factory=Graph)
     result: Spec = field(default_factory=lambda: Spec("constant"))
     paths: list[str] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
     updates: dict[str, Node] = field(default_factory=dict)  # the new values of tensors that the model holds
-    touched: set[str] = field(default_factory=set)  # all other attributes that the call changed
+    written_in_place: set[str] = field(default_factory=set)  # those of them that were not rebound
+    touched: dict[str, Touch] = field(default_factory=dict)  # the attributes and variables that the call changed
+    draws: dict[str, user_code.Line | None] = field(default_factory=dict)  # from Python's generators
+    # What the call writes to its arguments, by the keys that lead there and whether it does so in place.
+    writes: dict[tuple[Path, bool], tuple[Spec | None, list[Node]]] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # weights whose values Python code looked at
     fixes_a_size: bool = False
     has_size_loops: bool = False
@@ -58,46 +64,48 @@ class Trace:
 class _Flat(nn.Module):
     """One method of the view as a function of flat tensors. What the call does to the model is noted and undone."""
 
-    def __init__(self, tracer: Tracer, answers: Sequence[bool], trace: Trace) -> None:
+    def __init__(self, tracer: Tracer, answers: Sequence[bool], variation: Variation, trace: Trace) -> None:
         super().__init__()
         self.model = tracer.view.model
         # In a closure, since torch.export searches a module's attributes for tensors.
-        self.run = functools.partial(_run, tracer, answers, trace, notes := {})  # type: ignore[var-annotated]
+        self.run = functools.partial(_run, tracer, answers, variation, trace, notes := {})  # type: ignore[var-annotated]
         self.notes = lambda: notes
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.run(tensors)
 
 
-def _run(tracer: Tracer, answers: Sequence[bool], trace: Trace, notes: dict[str, Any], tensors: Any) -> Any:
+def _run(
+    tracer: Tracer, answers: Sequence[bool], variation: Variation, trace: Trace, notes: dict[str, Any], tensors: Any
+) -> Any:
     view = tracer.view
     _torch.record_lines()
-    exportkit_trace_boundary = before = Snapshot(view.model)  # noqa: F841 - `decisions` looks for this frame by it
+    exportkit_trace_boundary = before = view.snapshot()  # noqa: F841 - `python_state` looks for this frame by it
     fakes = ((path, value) for path, _, _, value in before.members() if _torch.is_fake(value) and path in view.tensors)
     weights: dict[Any, torch.Tensor] = {_torch.node_of(value): view.tensors[path] for path, value in fakes}
     notes["assumptions"] = assumptions = _torch.Assumptions(tensors)
-    notes["decider"] = decider = Decider(answers, assumptions, weights)
-    trace.decisions = decider.decisions
+    notes["decider"] = decider = Decider(view, answers, assumptions, weights)
+    trace.decisions, trace.asked = decider.decisions, assumptions.asked
+    python_random = PythonRandom(view.seeded.reseed, variation.draws)
     try:
-        with decider.answering(), tracer.repairs.applied():
-            result = view.call(tracer.entry, tensors)
-            changes = [change for change in before.changes() if "_flat_weight" not in change.path]
+        variation.edit_model()
+        with decider.answering(), tracer.repairs.applied(before):
+            outcome = view.call(tracer.entry, variation.edit_arguments(tracer.entry.filled(tensors)), python_random)
+        changes = [change for change in (*before.changes(), *before.iterators) if "_flat_weight" not in change.path]
     finally:
         before.restore()
-    leaves, spec = structure.flatten(result)
-    formulas = [assumptions.formula(leaf) for _, leaf in leaves]
-    trace.result = structure.with_formulas(spec, iter(formulas))
-    leaves = [leaf for leaf, formula in zip(leaves, formulas, strict=True) if formula is None]
-    if not leaves:
-        raise CaptureError(f"{tracer.entry.attribute}() returns no tensor.", fix="return the tensors that you need.")
-    trace.paths = [path for path, _ in leaves]
-    outputs = [
-        torch.scalar_tensor(v, dtype=_NUMBER_TYPES[type(v)]) if type(v) in _NUMBER_TYPES else v for _, v in leaves
-    ]
-    rebound = {c.path: c.new for c in changes if tracer.weights.belongs_to(c.path) and isinstance(c.new, torch.Tensor)}
-    notes["rebound"] = list(rebound)
-    trace.touched = {change.path for change in changes} - rebound.keys()
-    return (*outputs, *rebound.values())
+        view.ambient.forget(lambda held: holds(held, (*_torch.SYMBOLIC, _torch.Fake)))
+    trace.result, leaves = effects.flat(outcome.result, assumptions)
+    notes["assigned"] = assigned = effects.assignments(outcome.arguments, assumptions)
+    trace.paths, trace.draws = [path for path, _ in leaves], python_random.draws
+    outputs = [*(leaf for _, leaf in leaves), *(leaf for _, written in assigned.values() for leaf in written)]
+    rebound = {c.path: c.new for c in changes if tracer.weights.belongs_to(c.path) and _is_plain_tensor(c.new)}
+    notes["rebound"], trace.touched = list(rebound), effects.touches(changes, tensors)
+    return (*map(variation.checked, outputs), *rebound.values()) or (torch.zeros(()),)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return _torch.is_fake(value) or type(value) in (torch.Tensor, nn.Parameter)
 
 
 class Tracer:
@@ -106,29 +114,35 @@ class Tracer:
         self.repairs = Repairs(view, as_if_untraced)
         self.unpacker = Unpacker(weights.name, lambda path: view.name(path))
 
-    def trace(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:
-        """Repairs are switched on as the failures of a trace call for them."""
+    def trace(
+        self,
+        tensors: Sequence[torch.Tensor],
+        free: set[Axis],
+        answers: Sequence[bool],
+        variation: Variation | None = None,
+    ) -> Trace:
+        """Repairs are switched on as the failures of a trace call for them, except under a `variation`."""
+        if variation:
+            return self._attempt(tensors, free, answers, variation)
         while True:
             try:
-                trace = self._attempt(tensors, free, answers)
+                trace = self._attempt(tensors, free, answers, Variation())
             except CaptureError as error:
                 console.log.debug("a trace failed", exc_info=True)
-                if not (self.repairs.drop_size_loops() or self.repairs.escalate(error.__cause__)):
+                repairs = self.repairs
+                if not (repairs.missed_a_table() or repairs.drop_size_loops() or repairs.escalate(error.__cause__)):
                     raise
             else:
-                if not (trace.fixes_a_size and self.repairs.escalate(None)):
+                if not (self.repairs.missed_a_table() or (trace.fixes_a_size and self.repairs.escalate(None))):
                     return trace
 
-    def _attempt(self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool]) -> Trace:
+    def _attempt(
+        self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool], variation: Variation
+    ) -> Trace:
         trace = Trace()
         dims = [{dim for number, dim in free if number == index} for index in range(len(tensors))]
-        with (
-            console.without_collections(),
-            self.view.active(),
-            torch.compiler.set_stance("default"),
-            console.muted_stderr(),
-        ):
-            flat = _Flat(self, answers, trace)
+        with console.without_collections(), self.view.active(), console.muted_stderr():
+            flat = _Flat(self, answers, variation, trace)
             try:
                 exported = _torch.export(flat, tuple(tensor.clone() for tensor in tensors), dims)
             except ExportError:
@@ -151,14 +165,26 @@ class Tracer:
         assumed = [*(decision.assumed for decision in trace.decisions), assumptions.new_on_values()]
         assert_assumed(graph, assumed, assumptions.symbols)
         trace.graph, overwritten = without_mutation(graph)
+        # As outputs, these values are kept up to date when loops are rolled.
+        trace.graph.output_node().args = ([*outputs_of(trace.graph), *overwritten.values()],)
         trace.has_size_loops = _outline_blocks(trace.graph)
         if trace.decisions:
             _read_sizes_late(trace.graph)
-        outputs = outputs_of(trace.graph)
-        trace.outputs = outputs[: len(trace.paths)]
-        trace.updates = {str(node.target): value for node, value in overwritten.items() if node.op == "get_attr"}
-        for path, value in zip(notes["rebound"], outputs[len(trace.paths) :], strict=True):
-            trace.updates[self.weights.name(self.view.tensors[path])] = value
+        inputs, outputs = inputs_of(graph), iter(outputs_of(trace.graph))
+        trace.outputs = [next(outputs) for _ in trace.paths]
+        for path, (spec, written) in notes["assigned"].items():
+            trace.writes[path, False] = spec, [next(outputs) for _ in written]
+        final = dict(zip(overwritten, outputs_of(trace.graph)[len(outputs_of(graph)) :], strict=True))
+        for node, value in final.items():
+            if node.op == "get_attr":
+                trace.updates[str(node.target)] = value
+            else:
+                trace.writes[self.entry.places[inputs.index(node)][0], True] = Spec("tensor"), [value]
+        trace.written_in_place = set(trace.updates)
+        for path in notes["rebound"]:
+            trace.updates[self.weights.name(self.view.tensors[path])] = next(outputs)
+        if not (trace.outputs or any(nodes for _, nodes in trace.writes.values())):
+            raise CaptureError(f"{self.entry.attribute}() returns no tensor.", fix="return the tensors that you need.")
         return trace
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import keyword
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -48,6 +49,11 @@ class Weights:
         """Whether an attribute holds a tensor of its own, and not another name for a weight."""
         tensor = self._view.tensors.get(path)
         return tensor is not None and self._held.get(_identity(tensor)) == self._view.name(path)
+
+    def paths_of(self, names: Collection[str]) -> set[str]:
+        """The attributes that hold the tensors of these names."""
+        dense = ((path, tensor) for path, tensor in self._view.tensors.items() if tensor.layout == torch.strided)
+        return {path for path, tensor in dense if self._names.get(_identity(tensor)) in names} if names else set()
 
     def name(self, tensor: torch.Tensor) -> str:
         """The tensor's name in the model; a constant made in `forward` is known by its content."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import torch
-
 from exportkit.artifact.report import Report
 from exportkit.backend import Backend
 from exportkit.console import progress
@@ -14,11 +12,10 @@ from exportkit.graph.program import Program
 from exportkit.stages.passes import run_pass
 from exportkit.stages.passes.compute_in_float32 import compute_in_float32
 from exportkit.stages.precision import half, int8
+from exportkit.stages.verify.accuracy import DTYPES, Budget
 
 if TYPE_CHECKING:
     from exportkit.captured import Captured
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
 
 
 def checked(precision: str | None, backend: Backend) -> str | None:
@@ -41,7 +38,7 @@ def apply(precision: str | None, captured: Captured, backend: Backend, report: R
 
     def lower_precision(program: Program) -> list[str]:
         if precision == "int8" and backend.int8:
-            return int8.apply(program, backend.int8, [probe for probe in probes if probe.representative])
+            return int8.apply(program, backend.int8, [p for p in probes if p.must_run and Budget().binds(p)])
         return half.apply(program, precision, DTYPES[precision], [p for p in probes if p.must_run and not p.tiny])
 
     report.changed += run_pass(lower_precision, program)

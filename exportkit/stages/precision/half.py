@@ -7,21 +7,21 @@ accumulates on a GPU. That is the same on every machine, and fast on one without
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from exportkit import _torch
 from exportkit.errors import PassError
 from exportkit.graph import interpreter
-from exportkit.graph.edit import ancestors, arguments, aten, is_random, reached_by_inputs
-from exportkit.graph.program import Program, describe
+from exportkit.graph.edit import ancestors, arguments, aten, holds_tensor, is_random, reached_by_inputs, value_operands
+from exportkit.graph.program import Program, describe, loop
 from exportkit.stages.passes.compute_in_half import compute_in_half, is_single
-from exportkit.stages.prepare.snapshot import seeded
-from exportkit.stages.verify.probes import Probe
+from exportkit.stages.verify import budget
+from exportkit.stages.verify.probe import Probe
 
 # The relative L2 error that each output may have.
 BUDGET = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -36,7 +36,36 @@ _LAYERS = set(
     upsample_nearest2d upsample_bilinear2d reshape_as contiguous
     """.split()
 )
-Run = tuple[Graph, Sequence[torch.Tensor]]
+_LOCAL_BUDGET = 0.75 * budget.LOCAL_LIMIT  # relative to each channel's spread
+_BOUNDING = (
+    "div",
+    "true_divide",
+    "softmax",
+    "log_softmax",
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
+    "tanh",
+    "sigmoid",
+    "log",
+)
+_SUMMING = (
+    "sum",
+    "nansum",
+    "cumsum",
+    "linalg_vector_norm",
+    "norm",
+    "matmul",
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "einsum",
+    "dot",
+    "mv",
+    "tensordot",
+)
+_ACCUMULATING = ("scatter_add", "index_add", "scatter_reduce", "bincount", "embedding_bag", "fft_")
 
 
 @dataclass
@@ -56,9 +85,58 @@ def _can_be_half(node: Node) -> bool:
     return known and operands and named.get("dtype") is None and all(map(is_single, results))
 
 
+def _name(node: Node) -> str:
+    return getattr(_torch.packet(node.target), "__name__", "")
+
+
+def _free_dims(value: Any) -> int:
+    return sum(not isinstance(_torch.expression(size), int) for size in getattr(value, "shape", ()))
+
+
+def _sums_freely(node: Node) -> bool:
+    """Whether it adds up a free number of terms, other than weights that sum to 1."""
+    name, operands = _name(node), [used for used in node.all_input_nodes if holds_tensor(used)]
+    if name.startswith(_ACCUMULATING) or (name == "index_put" and arguments(node)["accumulate"]):
+        return any(_free_dims(used.meta["val"]) for used in operands)
+    if name == "cumsum":
+        return bool(_free_dims(node.meta["val"])) and not isinstance(
+            _torch.expression(node.meta["val"].shape[node.args[1]]), int
+        )
+    views = ancestors(operands, lambda other: getattr(other.target, "is_view", False))
+    if name not in _SUMMING or any(_name(used) == "softmax" for used in views):
+        return False
+    if name in ("matmul", "mm", "bmm", "dot", "mv"):
+        return not isinstance(_torch.expression(operands[0].meta["val"].shape[-1]), int)
+    return max(_free_dims(used.meta["val"]) for used in operands) > _free_dims(node.meta["val"])
+
+
+def _growing(nodes: Iterable[Node]) -> set[Node]:
+    """The nodes that get or give values that grow with a free size, and so overflow at sizes that no probe has."""
+    unbounded: set[Node] = set()
+    touched = set()
+    for node in nodes:
+        takes_a_size = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not all(
+            map(holds_tensor, node.all_input_nodes)
+        )
+        is_source = (
+            _sums_freely(node)
+            or takes_a_size
+            or node.target is loop
+            or (_name(node) == "arange" and _free_dims(node.meta["val"]))
+        )
+        if is_source or not unbounded.isdisjoint(value_operands(node)):
+            touched.add(node)
+            is_bounded = (
+                _name(node) in (*_BOUNDING, "sin", "cos", "embedding", "index")
+                or getattr(node.meta.get("val"), "dtype", None) == torch.bool
+            )
+            unbounded.update([] if is_bounded else [node])
+    return touched
+
+
 def _candidates(program: Program) -> set[Node]:
     """What follows from sizes and weights alone stays exact: positions outgrow a half type at lengths no probe has."""
-    return set(filter(_can_be_half, reached_by_inputs(program.nodes())))
+    return set(filter(_can_be_half, reached_by_inputs(program.nodes()))) - _growing(program.nodes())
 
 
 def _relative_error(got: Any, want: Any) -> float:
@@ -83,8 +161,8 @@ def _largest(node: Node, args: Any, result: Any) -> float:
 
 
 class _Simulation:
-    def __init__(self, program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> None:
-        self.program, self.dtype, self.runs = program, dtype, runs
+    def __init__(self, program: Program, dtype: torch.dtype, probes: Sequence[Probe]) -> None:
+        self.program, self.dtype, self.probes = program, dtype, probes
 
     def _rounded(self, values: Any) -> Any:
         return _torch.tree_map(lambda v: v.to(self.dtype).float() if is_single(v) else v, values)
@@ -93,16 +171,29 @@ class _Simulation:
         return self._rounded(node.target(*self._rounded(args), **self._rounded(kwargs)))
 
     def outputs(self, call: Any) -> list[Any]:
-        with seeded():
-            return [interpreter.run(graph, self.program.weights, inputs, call=call) for graph, inputs in self.runs]
+        program = self.program
+        graphs = (program.methods[probe.entry.name].graph for probe in self.probes)
+        pairs = zip(graphs, self.probes, strict=True)
+        return [
+            interpreter.run(graph, program.weights, probe.first_inputs(program), call=call) for graph, probe in pairs
+        ]
+
+    def local_error(self, outputs: list[Any]) -> float:
+        errors = (
+            budget.local_error(got, target)
+            for probe, results in zip(self.probes, outputs, strict=True)
+            for got, target in zip(probe.steady(results[: len(probe.signature.returned)]), probe.targets, strict=False)
+            if not probe.wild
+        )
+        return max(errors, default=0.0)
 
     def with_half(self, half: Collection[Node]) -> list[Any]:
         return self.outputs(lambda node, a, k: self.in_half(node, a, k) if node in half else node.target(*a, **k))
 
 
-def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
+def choose(program: Program, dtype: torch.dtype, probes: Sequence[Probe]) -> Choice:
     """A node that no run reaches stays in float32."""
-    simulation, candidates, info = _Simulation(program, dtype, runs), _candidates(program), torch.finfo(dtype)
+    simulation, candidates, info = _Simulation(program, dtype, probes), _candidates(program), torch.finfo(dtype)
     errors: dict[Node, float] = {}
     kept: dict[Node, str] = {}
 
@@ -126,8 +217,13 @@ def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
         kept |= dict.fromkeys(sources & errors.keys() - kept.keys(), "feeds such an operator")
     half, step = [node for node in program.nodes() if node in errors and node not in kept], 1
 
+    floor = simulation.local_error(exact)  # a half model's own rounding
+
     def error_of(nodes: list[Node]) -> float:
-        return _relative_error(simulation.with_half(set(nodes)), exact)
+        outputs = simulation.with_half(set(nodes))
+        return max(
+            _relative_error(outputs, exact), (simulation.local_error(outputs) - floor) * BUDGET[dtype] / _LOCAL_BUDGET
+        )
 
     # Small errors can add up, or be magnified later. Bisection finds the worst stretch, twice as long each time.
     while (error := error_of(half)) > BUDGET[dtype] and half:
@@ -141,7 +237,7 @@ def choose(program: Program, dtype: torch.dtype, runs: Sequence[Run]) -> Choice:
 
 
 def apply(program: Program, name: str, dtype: torch.dtype, probes: Sequence[Probe]) -> list[str]:
-    choice = choose(program, dtype, [(program.methods[p.entry.name].graph, p.first_inputs(program)) for p in probes])
+    choice = choose(program, dtype, [probe for probe in probes if not probe.other_structure])
     if choice.kept and not choice.half:
         node, reason = next(iter(choice.kept.items()))
         message = f"No operator can run in {name}; the first is {describe(node)} ({reason})."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from exportkit import _torch
 from exportkit.backend import Int8Scheme
 from exportkit.errors import PassError, listing
 from exportkit.graph import interpreter
@@ -19,21 +20,26 @@ from exportkit.stages.passes.fold_batch_norm import fold_batch_norm
 from exportkit.stages.precision import int8_layers
 from exportkit.stages.precision.calibration import calibrate
 from exportkit.stages.precision.int8_layers import Layer, Linear, around_convolutions, rounded
-from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import budget
-from exportkit.stages.verify.probes import Probe
+from exportkit.stages.verify.probe import Probe
 
-_AIM = 0.75 * budget.LIMIT  # the rest is left for inputs that the search has not seen
+_AIM = 0.75  # of the budget; the rest is left for inputs that the search has not seen
 _HELD_OUT_EVERY, _MAX_TRIAL_CALLS, _MAX_RANKING_CALLS = 4, 8, 2
 _LEAST_WORK = 0.1  # below this share of the multiplications, a file is int8 in name only
 
 
 class _Search:
-    def __init__(self, program: Program, graph: Graph, scheme: Int8Scheme, calls: list[list[Tensor]]) -> None:
+    def __init__(self, program: Program, graph: Graph, scheme: Int8Scheme, probes: Sequence[Probe]) -> None:
         self.program, self.graph, self.scheme = program, graph, scheme
-        held_out = calls[::-_HELD_OUT_EVERY] if len(calls) > 1 else []
-        known = [call for call in calls if not any(call is other for other in held_out)]
-        self.calls = [*held_out, *known][:_MAX_TRIAL_CALLS]
+        examples = [probe for probe in probes if probe.is_example]
+        made_up = [probe for probe in probes if not probe.is_example and not probe.other_structure]
+        held_out = examples[::-_HELD_OUT_EVERY] if len(examples) > 1 else made_up[:1]
+        known = [probe.first_inputs(program) for probe in (*examples, *made_up) if probe not in held_out]
+        self.probes = [
+            *list(dict.fromkeys([*held_out, *examples]))[:_MAX_TRIAL_CALLS],
+            *(p for p in made_up if p not in held_out),
+        ]
+        self.calls = [probe.first_inputs(program) for probe in self.probes]
         spreads = calibrate(graph, program.weights, known, int8_layers.channel_dims(graph))
         self.ranges = int8_layers.ranges_of(spreads)
         self.layers = int8_layers.find_layers(program, graph, spreads, scheme)
@@ -46,18 +52,17 @@ class _Search:
             result = owners[node].imitate(node, args, kwargs) if node in owners else node.target(*args, **kwargs)
             return rounded(result, self.ranges[node], self.scheme) if node in tensors else result
 
-        with seeded():
-            return [interpreter.run(self.graph, self.program.weights, call, call=step) for call in self.calls]
-
-    @functools.cached_property
-    def _exact(self) -> list[list[Tensor]]:
-        return self._outputs([])
+        return [interpreter.run(self.graph, self.program.weights, call, call=step) for call in self.calls]
 
     def error(self, layers: Sequence[Layer]) -> float:
-        pairs = zip(self._outputs(layers), self._exact, strict=True)
-        return max(budget.error_of(g, w) for got, want in pairs for g, w in zip(got, want, strict=True))
+        """As a share of the budget, on the worst probe."""
+        return max(
+            budget.share_used(got, target)
+            for probe, outputs in zip(self.probes, self._outputs(layers), strict=True)
+            for got, target in zip(probe.steady(outputs[: len(probe.signature.returned)]), probe.targets, strict=False)
+        )
 
-    def _harm(self, call: list[Tensor]) -> dict[Layer, float]:
+    def _harm(self, probe: Probe) -> dict[Layer, float]:
         """Each layer's share of the outputs' squared error, to first order, all from one backward pass."""
         owners = {node: layer for layer in self.layers for node in layer.nodes}
         dials: list[tuple[Layer, Tensor]] = []  # how much of each channel's rounding error is let in: none
@@ -78,9 +83,14 @@ class _Search:
             return exact + dials[-1][1] * error
 
         try:
-            with seeded(), torch.enable_grad():
-                outputs = interpreter.run(self.graph, self.program.weights, call, call=step)
-                terms = [(y * torch.randn_like(y)).sum() / y.detach().norm() for y in outputs if y.requires_grad]
+            with _torch.Seeded(), torch.enable_grad():
+                outputs = interpreter.run(self.graph, self.program.weights, probe.first_inputs(self.program), call=step)
+                pairs = zip(probe.steady(outputs[: len(probe.signature.returned)]), probe.targets, strict=False)
+                terms = [
+                    (y * torch.randn_like(y) / budget.coarse_scale(target).clamp(min=1e-30)).sum() / y.numel() ** 0.5
+                    for y, target in pairs
+                    if y.requires_grad and y.shape == target.scale.shape
+                ]
                 torch.stack(terms).sum().backward()
         except RuntimeError:  # the outputs have no gradient, as after an argmax
             return own
@@ -93,7 +103,7 @@ class _Search:
         """The layers for int8, those for float32, and the error that results."""
         if (error := self.error(self.layers)) <= _AIM:
             return self.layers, [], error
-        harms = [self._harm(call) for call in self.calls[:_MAX_RANKING_CALLS]]
+        harms = [self._harm(probe) for probe in self.probes[:_MAX_RANKING_CALLS]]
         ranked = sorted(self.layers, key=lambda layer: -sum(harm[layer] for harm in harms) / layer.work)
         without = functools.cache(lambda count: self.error(ranked[count:]))
         count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=lambda count: without(count) <= _AIM)
@@ -112,9 +122,7 @@ class _Search:
 def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe]) -> list[str]:
     notes, program.int8 = fold_batch_norm(program), scheme
     for name, method in program.methods.items():
-        calls = [probe.first_inputs(program) for probe in probes if probe.entry.name == name]
-        with seeded():
-            search = _Search(program, method.graph, scheme, calls)
+        search = _Search(program, method.graph, scheme, [probe for probe in probes if probe.entry.name == name])
         if not search.layers:
             message = f"{name} has no convolution or linear layer that could run in int8, outside branches and loops."
             raise PassError(message, fix="leave precision unset.")
@@ -125,8 +133,7 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe]) -> list
                 f"{name} cannot run in int8 within the accuracy budget: {1 - share:.0%} of its work needs float32.",
                 fix='calibrate on more real examples, or use precision="fp16".',
             )
-        accuracy = f"a relative L2 error of {error:.3f} (budget {budget.LIMIT})"
-        notes.append(f"{name}: {share:.0%} of the layers' multiplications run in int8, with {accuracy}")
+        notes.append(f"{name}: {share:.0%} of the layers' multiplications run in int8, using {error:.2f} of the budget")
         if kept:
             names = (module_of(node) or operator_name(node) for layer in kept for node in layer.nodes)
             notes.append(f"kept in fp32, most harmful first: {listing(names, 12)}")

@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from exportkit.calls import Call, as_call
 from exportkit.errors import InputError
 from exportkit.stages.prepare import wrappers
+
+# Arguments of a declared example that a caller may leave out, and the one whose shape their zeros then take.
+ZEROS_BY_DEFAULT = {"token_type_ids": "input_ids"}
+
+
+def _has_token_types(config: Any) -> bool:
+    """Whether the model's tokenizer gives `token_type_ids`, one for each token, to tell two texts apart."""
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING
+
+    if hasattr(config, "type_vocab_sizes"):  # TAPAS has several for each token
+        return False
+    if tokenizer := TOKENIZER_MAPPING.get(type(config), None):
+        return "token_type_ids" in tokenizer.model_input_names
+    return getattr(config, "type_vocab_size", 0) > 1
 
 
 def declared_example(model: nn.Module) -> Call:
@@ -35,6 +51,9 @@ def declared_example(model: nn.Module) -> Call:
         parameters = wrappers.signature_of(model, "forward").parameters
         if main == "input_ids":
             named = {"input_ids": tokens(7), "attention_mask": torch.ones(2, 7, dtype=torch.int64)}
+            if "token_type_ids" in parameters and _has_token_types(config):
+                second = torch.arange(7) >= (4 if getattr(config, "type_vocab_size", 2) > 1 else 7)
+                named["token_type_ids"] = second.long().repeat(2, 1)
         if main == "pixel_values" or (vision is not config and "pixel_values" in parameters):
             side = getattr(vision, "image_size", 224)
             named["pixel_values"] = values(

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from exportkit import calls
+from exportkit import calls, structure
 from exportkit.calls import Call, Entry, as_call
 from exportkit.console import progress
-from exportkit.errors import ExportError, InputError, PrepareError, brief
+from exportkit.errors import ExportError, InputError, PrepareError, brief, suggestion
 from exportkit.stages.capture import dims
-from exportkit.stages.prepare import shards, wrappers
-from exportkit.stages.prepare.declared import declared_example
+from exportkit.stages.prepare import modes, shards, wrappers
+from exportkit.stages.prepare.declared import ZEROS_BY_DEFAULT, declared_example
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.view import View
 from exportkit.user_code import line_of_error
 
 _ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods")
+Wanted = dict[str, tuple[str, list[Call]]]  # by the artifact's name for a method: the model's name, and the examples
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Request:
     examples: Sequence[Any] | None = None
     methods: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
+    modes: str | None = None
 
     def ranks(self) -> Ranks:
         owner = getattr(self.model, "__self__", None) if inspect.ismethod(self.model) else self.model
@@ -45,6 +47,7 @@ class Prepared:
     view: View
     entries: list[Entry]
     free: dict[str, dims.FreeDims]
+    modes: str | None
     # What the user's own wrappers return, or why they cannot run, for each (method, example).
     originals: dict[tuple[str, int], Any] = field(default_factory=dict)
 
@@ -82,7 +85,8 @@ def _refuse_generation(model: nn.Module, attribute: str) -> None:
         )
 
 
-def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.FreeDims]]:
+def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
+    """The model, the calls of each method, and `dynamic_shapes`."""
     model, attribute, shapes, stored = request.model, "forward", request.dynamic_shapes, None
     if isinstance(model, torch.export.ExportedProgram):
         stored, own_shapes = dims.unpack_exported(model)
@@ -105,7 +109,9 @@ def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.F
         raise InputError("Give either args and kwargs (one call) or examples (several), not both.")
     if not isinstance(request.kwargs or {}, Mapping) or not isinstance(request.methods or {}, Mapping):
         raise InputError("kwargs and methods must be dicts.")
-    wanted: dict[str, tuple[str, list[Call]]] = {}
+    if request.modes not in (None, *modes.MODES):
+        raise InputError(f"modes={request.modes!r} is not known.", fix=suggestion(str(request.modes), modes.MODES))
+    wanted: Wanted = {}
     if single:
         args = () if request.args is None else request.args if type(request.args) is tuple else (request.args,)
         keywords = dict(request.kwargs or {})
@@ -126,30 +132,66 @@ def _resolve(request: Request) -> tuple[nn.Module, list[Entry], dict[str, dims.F
 
     for at, _ in wanted.values():
         _refuse_generation(model, at)
-    entries = [calls.bind(name, at, wrappers.signature_of(model, at), given) for name, (at, given) in wanted.items()]
     if hasattr(shapes, "dynamic_shapes"):  # torch.export.ShapesCollection or AdditionalInputs
-        first = wanted[entries[0].name][1][0]
+        first = next(iter(wanted.values()))[1][0]
         *_, core = wrappers.layers(model)
         shapes = shapes.dynamic_shapes(core, first.args, first.kwargs)
+    return model, wanted, shapes
+
+
+def _bind(model: nn.Module, name: str, wanted: Wanted, numbers: Collection[Any] = ()) -> Entry:
+    attribute, given = wanted[name]
+    return calls.bind(name, attribute, wrappers.signature_of(model, attribute), given, numbers)
+
+
+def _counters(view: View, entry: Entry) -> set[Any]:
+    """The Python numbers in the arguments that a call changes, such as a cache's count of tokens."""
+    held = {
+        path
+        for path, spec in structure.walk(entry.arguments)
+        if len(path) > 1 and spec.kind == "constant" and type(spec.value) in (int, float)
+    }
+    if not held:
+        return set()
+    changed = dict(view.check_runs(entry, entry.examples[0]).arguments.assignments())
+    return {path for path in held & changed.keys() if isinstance(changed[path], (int, float))}
+
+
+def _free_dims(entry: Entry, request: Request, wanted: Wanted, shapes: Any) -> dims.FreeDims:
     by_method = request.methods and isinstance(shapes, Mapping) and shapes.keys() <= wanted.keys()
-    free = {}
-    for entry in entries:
-        own = shapes.get(entry.name) if by_method else shapes
-        free[entry.name] = dims.default_dims(entry) if own is None else dims.requested_dims(entry, own)
-    return model, entries, free
+    own = shapes.get(entry.name) if by_method else shapes
+    return dims.default_dims(entry) if own is None else dims.requested_dims(entry, own)
 
 
-def prepare(request: Request, ranks: Ranks) -> Prepared:
+def _view(model: nn.Module, request: Request, entries: Sequence[Entry]) -> View:
+    try:
+        return View(model, [entry.attribute for entry in entries], keeps_modes=request.modes == "keep")
+    except ExportError:
+        raise
+    except Exception as error:
+        raise PrepareError(f"The model cannot be prepared: {brief(error)}", line_of_error(error)) from error
+
+
+def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Prepared:
+    """`numbers` are the places of Python numbers in the arguments that must become inputs."""
     progress("preparing")
     with ranks.together():
-        model, entries, free = _resolve(request)
+        model, wanted, shapes = _resolve(request)
+        entries = [_bind(model, name, wanted, numbers) for name in wanted]
     with ranks.together():
-        try:
-            prepared = Prepared(View(model), entries, free)
-        except ExportError:
-            raise
-        except Exception as error:
-            raise PrepareError(f"The model cannot be prepared: {brief(error)}", line_of_error(error)) from error
+        view = _view(model, request, entries)
+        if request.modes is None:
+            modes.refuse_mixed_modes(view, entries)
+        for index, entry in enumerate(entries):
+            if counters := _counters(view, entry):
+                entries[index] = _bind(model, entry.name, wanted, {*numbers, *counters})
+        if all(given is None for given in (request.args, request.kwargs, request.examples, request.methods)):
+            entries[0].zeros = {
+                key: like for key, like in ZEROS_BY_DEFAULT.items() if {key, like} <= {*entries[0].order}
+            }
+        prepared = Prepared(
+            view, entries, {entry.name: _free_dims(entry, request, wanted, shapes) for entry in entries}, request.modes
+        )
     if ranks.count > 1:
         _run_on_all_ranks(prepared, ranks)
     return prepared

@@ -4,68 +4,91 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from exportkit import _torch, patching, structure
-from exportkit.calls import Entry
+from exportkit.calls import Entry, cloned
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
-from exportkit.stages.prepare import collectives, shards, wrappers
+from exportkit.stages.prepare import collectives, fast_path, shards, wrappers
+from exportkit.stages.prepare.ambient import Ambient
 from exportkit.stages.prepare.devices import HOST, OnHost
-from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard, seeded
+from exportkit.stages.prepare.python_random import PythonRandom
+from exportkit.stages.prepare.recording import Recording
+from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard
 from exportkit.user_code import line_of_error
+from exportkit.writes import Arguments
 
 # Tracing and the view both patch process-wide state, so one export runs at a time.
 LOCK = threading.RLock()
-Runner = Callable[[Entry, Sequence[torch.Tensor]], Any]
+Runner = Callable[[Entry, Sequence[torch.Tensor]], "Outcome"]
 
 
 def _tensors_in(snapshot: Snapshot) -> list[tuple[str, Any, Any, torch.Tensor]]:
     return [member for member in snapshot.members() if isinstance(member[3], torch.Tensor)]
 
 
-def _set_eval(model: nn.Module) -> None:
-    if not isinstance(model, torch.fx.GraphModule):  # an exported program has no modes, and refuses eval()
-        model.eval()
+@dataclass
+class Outcome:
+    """What one call of the model returned, and the arguments that it may have written to."""
+
+    result: Any
+    arguments: Arguments
+
+
+@dataclass
+class Variation:
+    """Other circumstances for a call, to find out whether they matter."""
+
+    edit_model: Callable[[], object] = lambda: None
+    edit_arguments: Callable[[dict[str, Any]], dict[str, Any]] = lambda named: named
+    draws: Any = None  # what Python's random functions return
+    checked: Callable[[Any], Any] = lambda leaf: leaf  # sees each leaf of the result, and may raise
 
 
 @contextmanager
 def _inference() -> Iterator[None]:
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded rows, which the layer's own code does not
-    try:
-        with (
-            LOCK,
-            seeded(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    with (
+        LOCK,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        _torch.without_compiling(),
+    ):
+        yield
 
 
 class View:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, methods: Iterable[str], keeps_modes: bool) -> None:
+        """`methods` are those that will be called. Unless it `keeps_modes`, the view is in eval mode."""
+        self.model, self._keeps_modes = model, keeps_modes
         self.paths = wrappers.clean_paths(model)
         self.namespaces = patching.namespaces_of(nn.Module.modules(model))
+        self.ambient = Ambient([*nn.Module.modules(model), *Snapshot(model, skip=shards.is_fsdp1).values()], methods)
+        self.seeded = _torch.Seeded()
         self.erased: dict[str, None] = {}
         self.strays: list[str] = []
         self.on_host = OnHost()
         self.home = HOST  # where most of the user's weights are
-        self.was_training = any(m.training and not wrappers.kind_of(m) for m in nn.Module.modules(model))
+        self.was_training = [m for m in nn.Module.modules(model) if m.training and not wrappers.kind_of(m)]
         self._wrappers = [(m, kind) for m in nn.Module.modules(model) if (kind := wrappers.kind_of(m))]
         self._gathered = shards.gather(model) if shards.is_sharded(model) else {}
         # A train() override may write to weights, as merging LoRA does. Those weights are copied in a second try.
         if written := self._build(set()):
             self._build(written)
+
+    def _set_eval(self) -> None:
+        if not (self._keeps_modes or isinstance(self.model, torch.fx.GraphModule)):  # an exported program has no modes
+            self.model.eval()
+
+    def snapshot(self, skip: Callable[[Any], bool] = lambda _: False) -> Snapshot:
+        """Of the model, and of all that its code can reach outside it."""
+        return Snapshot(self.model, skip, self.ambient.variables.values())
 
     def name(self, path: str) -> str:
         return wrappers.clean_name(path, self.paths)
@@ -81,8 +104,9 @@ class View:
             members = _tensors_in(Snapshot(self.model))
             shared = [(path, tensor) for path, _, _, tensor in members if path not in to_copy]
             with WriteGuard([tensor for _, tensor in shared]) as guard:
-                _set_eval(self.model)
+                self._set_eval()
             self._edited = Snapshot(self.model)
+            self.was_training = [module for module in self.was_training if not module.training]
         self.tensors = {path: tensor for path, _, _, tensor in _tensors_in(self._edited)}
         return {path for path, tensor in shared if _torch.storage_of(tensor) in guard.written}
 
@@ -129,38 +153,66 @@ class View:
                 holder[key] = stand_in
 
     @contextmanager
-    def _borrowed(self) -> Iterator[None]:
-        original = Snapshot(self.model)
+    def _borrowed(self) -> Iterator[Snapshot]:
+        original = self.snapshot()
         with ExitStack() as stack:
             stack.callback(original.restore)
             for module, kind in self._wrappers:
                 stack.callback(object.__setattr__, module, "__class__", type(module))
                 object.__setattr__(module, "__class__", wrappers.bypassed(type(module), kind))  # type: ignore[arg-type]
-            yield
+            yield original
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Inside, `self.model` is the view."""
-        with _inference(), self._borrowed():
+    def active(self) -> Iterator[Snapshot]:
+        """Inside, `self.model` is the view. Gives the model as it was."""
+        with _inference(), self._borrowed() as original:
             self._edited.restore()
-            yield
+            yield original
 
     @contextmanager
-    def redirecting(self) -> Iterator[None]:
-        """For the model's own code only: devices and collectives become local."""
-        swaps = self.on_host.substitutes() + collectives.substitutes(self.erased.setdefault)
+    def redirecting(self, draws: PythonRandom | None = None) -> Iterator[None]:
+        """For the model's own code only: devices, collectives and Python's random numbers become local."""
+        swaps = [
+            *self.on_host.substitutes(),
+            *collectives.substitutes(self.erased.setdefault),
+            *(draws or PythonRandom(self.seeded.reseed)).substitutes(),
+        ]
         with patching.substituted(swaps, self.namespaces), self.on_host:
             yield
 
-    def call(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
-        with self.redirecting():
-            return entry.call(wrappers.find_method(self.model, entry.attribute), tensors)
+    def call(self, entry: Entry, named: Mapping[str, Any], draws: PythonRandom | None = None) -> Outcome:
+        arguments = Arguments(named)
+        with self.redirecting(draws):
+            return Outcome(entry.invoke(wrappers.find_method(self.model, entry.attribute), named), arguments)
 
     @contextmanager
-    def session(self) -> Iterator[Runner]:
-        """Eager calls in a row, from the model's initial state. Their effects on the model end with the block."""
-        with self.active(), WriteGuard(list(self.tensors.values())):
-            yield lambda entry, tensors: _detached(self.call(entry, [tensor.clone() for tensor in tensors]))
+    def eager(self, seed: int = 0) -> Iterator[None]:
+        """`active`, for calls with real tensors. Their effects on the model end with the block."""
+        self.seeded.reseed(seed)
+        with self.active() as original, fast_path.in_padded_encoders_only(), self.seeded:
+            held = [value for value in original.values() if isinstance(value, torch.Tensor)]
+            with WriteGuard([*self.tensors.values(), *held]):
+                yield
+
+    @contextmanager
+    def session(self, seed: int = 0) -> Iterator[Runner]:
+        """Eager calls in a row, from the model's initial state."""
+        with self.eager(seed):
+            yield lambda entry, tensors: _detached(self.call(entry, entry.filled(cloned(tensors))))
+
+    def record(self, entry: Entry, tensors: Sequence[torch.Tensor], variation: Variation) -> list[Any]:
+        """Inside `eager`: what one call returns and writes, as terms over its inputs."""
+        variation.edit_model()
+        named = variation.edit_arguments(entry.filled(inputs := [tensor.clone() for tensor in tensors]))
+        self.seeded.reseed(0)
+        with Recording(inputs) as recording:
+            outcome = self.call(entry, named, PythonRandom(self.seeded.reseed, variation.draws))
+        assigned = {".".join(map(str, path)): value for path, value in outcome.arguments.assignments()}
+        found = {
+            ".".join(map(str, path)): leaf
+            for path, leaf in structure.leaves_by_path([outcome.result, assigned, inputs]).items()
+        }
+        return [part for path in sorted(found) for part in (path, recording.term(variation.checked(found[path])))]
 
     @contextmanager
     def on_device(self, entry: Entry, device: torch.device, writes: bool) -> Iterator[Callable[..., Any]]:
@@ -170,13 +222,14 @@ class View:
                 holder[key] = tensor.to(device, copy=writes or not isinstance(tensor, nn.Parameter))
             if (self.on_host.redirected and device == HOST) or any("distributed" in note for note in self.erased):
                 stack.enter_context(self.redirecting())
+            stack.enter_context(fast_path.in_padded_encoders_only())
             yield wrappers.find_method(self.model, entry.attribute)
 
-    def run(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
+    def run(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Outcome:
         with self.session() as call:
             return call(entry, tensors)
 
-    def check_runs(self, entry: Entry, example: Sequence[torch.Tensor]) -> Any:
+    def check_runs(self, entry: Entry, example: Sequence[torch.Tensor]) -> Outcome:
         """`run` for one of the user's examples, where a failure is the user's to fix."""
         try:
             return self.run(entry, example)
@@ -190,20 +243,28 @@ class View:
                 "check that the example has every argument, with the right shapes and dtypes.",
             ) from error
 
-    def run_original(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Any:
+    def run_original(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Outcome:
         """One call through the user's own wrappers, on their own devices, in eval mode."""
         modules = list(nn.Module.modules(self.model))
         modes = [(module, vars(module).get("training")) for module in modules]
         # Sharding machinery sets itself up during its first call, and must keep what it did.
-        before = Snapshot(self.model, skip=shards.is_fsdp1)
+        before = self.snapshot(skip=shards.is_fsdp1)
         protected = [] if self._gathered else [tensor for *_, tensor in _tensors_in(before)]
         protected += [b for module in modules for b in module._buffers.values() if type(b) is torch.Tensor]
         device = next((p.device for m in modules for p in m._parameters.values() if p is not None), self.home)
         try:
-            with _inference(), shards.left_as_found(self.model), WriteGuard(protected):
-                _set_eval(self.model)
-                moved = [tensor.to(device, copy=True) for tensor in tensors]
-                return _detached(entry.call(wrappers.find_method(self.model, entry.attribute), moved))
+            with (
+                _inference(),
+                shards.left_as_found(self.model),
+                fast_path.in_padded_encoders_only(),
+                _torch.Seeded() as seeded,
+                patching.substituted(PythonRandom(seeded.reseed).substitutes(), self.namespaces),
+                WriteGuard(protected),
+            ):
+                self._set_eval()
+                arguments = Arguments(named := entry.filled(cloned(tensors, device)))
+                result = entry.invoke(wrappers.find_method(self.model, entry.attribute), named)
+                return _detached(Outcome(result, arguments))
         finally:
             before.restore()
             for module, training in modes:
@@ -211,11 +272,13 @@ class View:
                     vars(module)["training"] = training
 
 
-def _detached(result: Any) -> Any:
+def _detached(outcome: Outcome) -> Outcome:
     """A result's tensors as private host copies: they may be views of state, which later calls change."""
 
     def whole(tensor: Any) -> torch.Tensor:
         tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
         return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach().to(HOST, copy=True)
 
-    return structure.refill(result, map(whole, structure.tensors_of(result)))
+    return Outcome(
+        structure.refill(outcome.result, map(whole, structure.tensors_of(outcome.result))), outcome.arguments
+    )

@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from exportkit import console, structure
+from exportkit import _torch, console, structure
 from exportkit.artifact.loaded import PathLike, as_path
 from exportkit.artifact.manifest import Manifest, Signature, check_files, manifest_path, read_manifest
 from exportkit.artifact.replica import Replica
 from exportkit.artifact.report import Check, Report, Status
-from exportkit.backend import find_backend
+from exportkit.backend import Backend, checked_options, find_backend
 from exportkit.calls import Call
+from exportkit.captured import Captured
 from exportkit.errors import ArtifactError, VerifyError, brief
-from exportkit.graph.program import Method
+from exportkit.graph.program import Program
+from exportkit.results import OtherStructure
 from exportkit.stages import commit
 from exportkit.stages import precision as precisions
 from exportkit.stages.prepare.ranks import Ranks
-from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.verify import stored
-from exportkit.stages.verify.budget import UNCALIBRATED
+from exportkit.stages.verify.accuracy import policy
 from exportkit.stages.verify.checker import is_out_of_memory
-from exportkit.stages.verify.compare import compare, real, typical
+from exportkit.stages.verify.compare import compare
+from exportkit.stages.verify.locate import Lowering
 from exportkit.stages.verify.options import Verify
-from exportkit.stages.verify.probes import OtherStructure, Probe
+from exportkit.stages.verify.probe import Probe, share_scales
 from exportkit.stages.verify.reference import full_float32
+from exportkit.stages.verify.segments import Segments
 from exportkit.stages.verify.stage import devices_to_check
 
 
@@ -44,30 +48,43 @@ def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
     return inputs
 
 
-def _ask_model(model: Any, manifest: Manifest, calls: Sequence[tuple[str, list[torch.Tensor]]]) -> list[Probe]:
-    live = []
-    for name, inputs in calls:
-        signature = manifest.methods[name].signature
+class _Live:
+    """One probe with the model's answer. The model is captured only if a plain comparison does not settle it."""
+
+    def __init__(self, model: Any, manifest: Manifest, name: str, inputs: list[torch.Tensor]) -> None:
+        self._manifest, signature = manifest, manifest.methods[name].signature
         named = structure.builder(signature.arguments)(iter(inputs), inputs)
         leading = [named.pop(key) for key in signature.positional[: _leading(signature.positional, named)]]
-        example = [Call(*leading, **named)]
-        request = Request(model, examples=example) if name == "forward" else Request(model, methods={name: example})
-        prepared = prepare(request, Ranks(False))
+        calls: Any = {"examples": [Call(*leading, **named)]}
+        request = Request(model, **calls if name == "forward" else {"methods": {name: calls["examples"]}})
+        request.modes = manifest.modes
+        numbers = {path for path, spec in structure.walk(signature.arguments) if spec.kind == "number"}
+        self._prepared = prepared = prepare(request, Ranks(False), numbers)
         prepared.view.check_runs(entry := prepared.entries[0], inputs)
-        probe = Probe(name, entry, Method(torch.fx.Graph(), signature), prepared.view, [inputs])
+        self.probe = probe = Probe(name, entry, signature, prepared.view, lambda: self._captured.program, [inputs], [])
         try:
             draws = probe.ask_model(), probe.ask_model(seed=1)
-            probe.want, probe.random = draws[0], [not compare([a], [b]).agrees for a, b in zip(*draws, strict=True)]
-            live.append(probe)
         except OtherStructure as error:
             raise VerifyError(f"The file was not exported from this model: {error}.") from None
-    return live
+        probe.want, probe.random = draws[0], [not compare([a], [b]).agrees for a, b in zip(*draws, strict=True)]
 
+    @functools.cached_property
+    def _captured(self) -> Captured:
+        return Captured(self._prepared)
 
-def _is_same_model(kept: Sequence[stored.StoredProbe], probe: Probe) -> bool:
-    """Whether the model still gives the stored answer, if there is one."""
-    exact = (dataclasses.replace(one, slack=[1e-3 * typical(real(sample)) for sample in one.samples]) for one in kept)
-    return all(one.compare(probe.want, probe.output_names, None).agrees for one in exact)
+    def check(self, replica: Replica, backend: Backend, options: Verify, number: int) -> Check:
+        @functools.cache
+        def lowered() -> Program:
+            return precisions.apply(self._manifest.precision, self._captured, backend, Report(backend.name))
+
+        replica.reset()
+        with _torch.Seeded() if any(self.probe.random) else nullcontext():
+            got = [output.cpu() for output in replica.run(self.probe.name, self.probe.calls[0])]
+        segments = Segments(lowered, Lowering(backend, checked_options(backend, None), replica.device).open)
+        accuracy = policy(self._manifest.precision, options.tolerance, lowered)
+        verdict = accuracy.judge(self.probe, self.probe.steady(got), segments)
+        name = f"{self.probe.name}: probe {number}"
+        return Check(name, str(replica.device), verdict.status, verdict.detail, verdict.error)
 
 
 def _leading(positional: list[str], named: dict[str, Any]) -> int:
@@ -93,35 +110,17 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             (name, _made_up_inputs(m.signature)) for name, m in manifest.methods.items() if name not in dict(calls)
         ]
 
-    with console.quiet(), seeded(), full_float32():
-        live = _ask_model(model, manifest, calls) if model is not None else []
-
-        def against_model(replica: Replica, probe: Probe, number: int) -> Check:
-            replica.reset()
-            got = [output.cpu() for output in replica.run(probe.name, probe.calls[0])]
-            status, found = probe.judge(
-                probe.steady(got), precisions.DTYPES.get(manifest.precision or ""), options.tolerance
-            )
-            detail = found.detail
-            if (
-                status == "failed"
-                and manifest.precision == "int8"
-                and _is_same_model(probes[number - 1 : number], probe)
-            ):
-                status, detail = "not run", UNCALIBRATED
-            return Check(f"{probe.name}: probe {number}", str(replica.device), status, detail, found.error)
-
+    with console.quiet(), torch.no_grad(), full_float32():
+        live = [_Live(model, manifest, *call) for call in calls if model is not None]
+        for name in {one.probe.name for one in live}:
+            share_scales([one.probe for one in live if one.probe.name == name])
         if not (devices := devices_to_check(options, manifest.device_type)):
             report.checks.append(Check("all", str(manifest.device_type), "not run", f"it runs on {manifest.runs_on}"))
         for device in devices:
             try:
                 replica = Replica(backend, file.parent, manifest, device)
-                report.checks += [against_model(replica, probe, number) for number, probe in enumerate(live, 1)]
-                report.checks += (
-                    stored.check_on(replica, file.parent, manifest, options.tolerance)
-                    if not live or manifest.precision == "int8"
-                    else []
-                )
+                report.checks += [one.check(replica, backend, options, number) for number, one in enumerate(live, 1)]
+                report.checks += [] if live else stored.check_on(replica, file.parent, manifest, options.tolerance)
             except Exception as error:
                 status: Status = "not run" if is_out_of_memory(error, device) else "failed"
                 report.checks.append(Check("running", str(device), status, brief(error)))

@@ -5,24 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from exportkit.graph.edit import ancestors, is_random
-from exportkit.graph.program import graphs_in, outputs_of
-from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
+from exportkit.graph.program import outputs_of
+from exportkit.graph.slices import reached_by_chance
+from exportkit.stages.verify.compare import TOLERANCE, Comparison, compare
+from exportkit.stages.verify.scales import real, typical
 
 DRAWS = 32
 _SHUFFLES, _MARGIN, _MAX_ELEMENTS = 1000, 1.5, 2048
 
 
-def _draws(node: Node) -> bool:
-    inner = (other for arg in node.args if isinstance(arg, Graph) for part in graphs_in(arg) for other in part.nodes)
-    return is_random(node) or any(map(is_random, inner))
-
-
 def random_outputs(graph: Graph) -> list[bool]:
-    sources = set(filter(_draws, graph.nodes))
-    return [bool(sources and sources & ancestors([output])) for output in outputs_of(graph)]
+    random = reached_by_chance(graph)
+    return [output in random for output in outputs_of(graph)]
 
 
 def compare_draws(
@@ -52,7 +48,7 @@ def _alike(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
         return False
     if not (rows := rows[:, finite.all(0)]).numel():
         return True
-    rounding = 30 * relative_tolerance(theirs[0].dtype) * (rows.abs().mean(0) + typical(rows))
+    rounding = 30 * TOLERANCE.get(theirs[0].dtype, 0) * (rows.abs().mean(0) + typical(rows))
     rows = (rows - rows.mean(0)) / (rows.std(0) + rounding.clamp(max=rows.abs().mean(0)) + 1e-300)
     random = torch.Generator().manual_seed(0)
     sides = torch.tensor([1.0] * len(ours) + [-1.0] * len(theirs), dtype=torch.float64)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from exportkit import _torch
 from exportkit.artifact.manifest import Manifest
 from exportkit.artifact.replica import Replica
 from exportkit.artifact.report import Check
@@ -14,10 +18,12 @@ from exportkit.backend import Backend
 from exportkit.console import log
 from exportkit.errors import brief
 from exportkit.graph import interpreter
+from exportkit.graph.edit import is_random
 from exportkit.graph.program import Program
-from exportkit.stages.verify import budget, chance, risks, simulation
-from exportkit.stages.verify.options import Verify
-from exportkit.stages.verify.probes import Probe
+from exportkit.stages.verify import chance, risks, simulation
+from exportkit.stages.verify.accuracy import Accuracy, Verdict
+from exportkit.stages.verify.probe import Probe
+from exportkit.stages.verify.segments import Segments
 
 Tensors = list[torch.Tensor]
 _OUT_OF_MEMORY = ("out of memory", "failed to allocate", "alloc_failed", "cudaerrormemoryallocation")
@@ -28,21 +34,28 @@ def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
     return device.type != "cpu" and any(sign in text for sign in _OUT_OF_MEMORY)
 
 
-def _ask_file(replica: Replica, probe: Probe) -> Tensors:
-    replica.reset()
-    outputs = [t for call in probe.calls for t in replica.run(probe.entry.name, [tensor.clone() for tensor in call])]
-    if strays := {output.device for output in outputs} - {replica.device}:
-        raise RuntimeError(f"an output is on {strays.pop()}, although the file was loaded onto {replica.device}")
-    return [output.cpu() for output in outputs]
+@dataclass
+class Passed:
+    probe: Probe
+    got: Tensors
+    is_repeatable: bool
 
 
 class Checker:
-    def __init__(self, program: Program, manifest: Manifest, options: Verify, precision: torch.dtype | None) -> None:
-        self.report, self.options, self.precision = manifest.report, options, precision
+    def __init__(self, program: Program, manifest: Manifest, accuracy: Accuracy) -> None:
+        self.report, self.accuracy = manifest.report, accuracy
         self.program, self.manifest = program, manifest
-        self.passed: list[tuple[Probe, Tensors]] = []  # on the first device that ran
-        self.uncalibrated: list[tuple[Probe, Tensors]] = []  # beyond int8's budget, and still of use as stored probes
+        self.passed: list[Passed] = []  # on the first device that ran
         self.failures: list[tuple[Check, Probe | None, torch.device | None]] = []
+        self._chance = _torch.Seeded() if any(map(is_random, program.nodes())) else nullcontext()
+
+    def _ask_file(self, replica: Replica, probe: Probe) -> Tensors:
+        replica.reset()
+        with self._chance:
+            outputs = [t for call in probe.calls for t in replica.run(probe.entry.name, [x.clone() for x in call])]
+        if strays := {output.device for output in outputs} - {replica.device}:
+            raise RuntimeError(f"an output is on {strays.pop()}, although the file was loaded onto {replica.device}")
+        return [output.cpu() for output in outputs]
 
     def within_limits(self, probe: Probe) -> bool:
         return all(self.manifest.methods[probe.entry.name].within_limits(t.shape for t in call) for call in probe.calls)
@@ -52,19 +65,27 @@ class Checker:
         if check.status == "failed":
             self.failures.append((check, probe, device))
 
-    def judge(self, probe: Probe, got: Tensors, label: str, again: Callable[[], Tensors] | None) -> Check:
+    def _verdict(
+        self, probe: Probe, got: Tensors, segments: Segments | None, again: Callable[[], Tensors] | None
+    ) -> Verdict:
         if probe.other_structure:
-            return Check(probe.name, label, "failed", probe.other_structure)
-        status, comparison = probe.judge(probe.steady(got), self.precision, self.options.tolerance)
-        if status == "passed" and again and any(probe.random):
+            return Verdict("failed", probe.other_structure)
+        verdict = self.accuracy.judge(probe, probe.steady(got), segments)
+        if verdict.status == "passed" and again and any(probe.random):
             draws = [again() for _ in range(chance.DRAWS)]
-            comparison = chance.compare_draws(draws, probe.draws, probe.random, probe.output_names * len(probe.calls))
-            status = "passed" if comparison.agrees else "failed"
-        if status == "failed" and self.precision == torch.int8 and not probe.representative:
-            return Check(probe.name, label, "not run", budget.UNCALIBRATED, comparison.error)
-        if status == "failed" and probe.synthetic and _only_where_model_is_nan(probe, got):
-            return Check(probe.name, label, "not run", "the model's own result is NaN here")
-        return Check(probe.name, label, status, comparison.detail, comparison.error)
+            return Verdict.of(chance.compare_draws(draws, probe.draws, probe.random, probe.output_names))
+        if verdict.status == "failed" and self._only_where_model_is_nan(probe, got):
+            return Verdict("not run", "the model's own result is NaN here")
+        return verdict
+
+    def _only_where_model_is_nan(self, probe: Probe, got: Tensors) -> bool:
+        """A made-up input can lie outside the model's domain, and runtimes spread the NaN that follows differently."""
+        if not (probe.wild and any(w.isnan().any() for w in probe.want)):
+            return False
+        if [(t.shape, t.dtype) for t in got] != [(t.shape, t.dtype) for t in probe.want]:
+            return False
+        masked = [torch.where(w.isnan(), w, g) for g, w in zip(got, probe.want, strict=True)]
+        return self.accuracy.judge(probe, probe.steady(masked)).status == "passed"
 
     def _limit_of_the_graph(self, probe: Probe) -> str | None:
         """An extreme probe may break an assumption on sizes that only a run can check. A refusal is then right."""
@@ -76,12 +97,12 @@ class Checker:
             return str(error).partition("exportkit: ")[2] or None
         return None
 
-    def on_device(self, replica: Replica, probes: Sequence[Probe], label: str) -> list[tuple[Probe, Tensors]]:
+    def on_device(self, replica: Replica, probes: Sequence[Probe], label: str, segments: Segments) -> list[Passed]:
         """All calls come before all comparisons, so a result that a later call overwrites is caught."""
         results = []
-        for probe in probes:
+        for probe in filter(self.accuracy.binds, probes):
             try:
-                results.append((probe, _ask_file(replica, probe)))
+                results.append((probe, self._ask_file(replica, probe)))
             except Exception as error:
                 if is_out_of_memory(error, replica.device):
                     self.note(Check(probe.name, label, "not run", "out of memory"))
@@ -97,16 +118,16 @@ class Checker:
                     self.note(Check(probe.name, label, "passed", "refused, as these sizes are not valid"))
         passed = []
         for probe, got in results:
-            if not self.failures or probe.judge.agrees_plainly(probe.steady(got), self.precision):
-                check = self.judge(probe, got, label, lambda probe=probe: _ask_file(replica, probe))  # type: ignore[misc]
-                self.note(check, probe, replica.device)
-                passed += [(probe, got)] if check.status == "passed" else []
-                if check.status == "not run" and self.precision == torch.int8 and not (probe.wild or self.passed):
-                    self.uncalibrated.append((probe, got))
+            if self.failures:
+                break
+            verdict = self._verdict(probe, got, segments, functools.partial(self._ask_file, replica, probe))
+            self.note(Check(probe.name, label, verdict.status, verdict.detail, verdict.error), probe, replica.device)
+            passed += [Passed(probe, got, verdict.is_repeatable)] * (verdict.status == "passed")
         if passed and not self.failures:  # runtimes optimise after the first calls, and may keep something of them
-            probe = min((probe for probe, _ in passed), key=lambda probe: probe.cost)
-            check = self.judge(probe, _ask_file(replica, probe), label, None)
-            self.note(Check("a repeated call", label, check.status, check.detail, check.error), probe, replica.device)
+            probe = min((result.probe for result in passed), key=lambda probe: probe.cost)
+            verdict = self._verdict(probe, self._ask_file(replica, probe), segments, None)
+            check = Check("a repeated call", label, verdict.status, verdict.detail, verdict.error)
+            self.note(check, probe, replica.device)
         return passed
 
     def on_simulated_gpu(
@@ -131,12 +152,5 @@ class Checker:
                 if isinstance(result, str):
                     self.note(Check(probe.name, simulation.LABEL, "failed", f"the file raises {result}"), probe)
                 else:
-                    self.note(self.judge(probe, result[: len(probe.output_names)], simulation.LABEL, None), probe)
-
-
-def _only_where_model_is_nan(probe: Probe, got: Tensors) -> bool:
-    """A made-up input can lie outside the model's domain, and runtimes spread the NaN that follows differently."""
-    if not probe.wild or [t.shape for t in got] != [t.shape for t in probe.want]:
-        return False
-    masked = [torch.where(w.isnan(), w, g) if g.dtype == w.dtype else g for g, w in zip(got, probe.want, strict=True)]
-    return any(w.isnan().any() for w in probe.want) and probe.judge(probe.steady(masked))[0] == "passed"
+                    verdict = self._verdict(probe, result[: len(probe.output_names)], None, None)
+                    self.note(Check(probe.name, simulation.LABEL, verdict.status, verdict.detail, verdict.error), probe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,8 +23,10 @@ from exportkit.graph.program import Program, line_of, module_of, operator_name
 from exportkit.stages.lower import write_native
 from exportkit.stages.passes import PASSES, run_pass
 from exportkit.stages.verify import reproducer, simulation
-from exportkit.stages.verify.compare import compare, real, typical
-from exportkit.stages.verify.probes import Probe
+from exportkit.stages.verify.accuracy import Accuracy
+from exportkit.stages.verify.compare import compare, tolerance
+from exportkit.stages.verify.probe import Probe
+from exportkit.stages.verify.scales import real, typical
 from exportkit.user_code import Line
 
 Tensors = list[torch.Tensor]
@@ -61,6 +64,11 @@ def _at(stage: str, node: Node) -> Fault:
     return Fault(stage, module_of(node), operator_name(node), line_of(node))
 
 
+def _keeping(folder: object, run: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
+    """Holds on to a temporary folder for as long as its file may be run."""
+    return run(inputs)
+
+
 @dataclass
 class Lowering:
     """Runs pieces of a program through the backend that wrote the file."""
@@ -69,14 +77,17 @@ class Lowering:
     options: Any
     device: torch.device
 
-    def run(self, program: Program, inputs: Tensors) -> Tensors:
-        with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
-            write_native(self.backend, program, path := Path(folder, "piece" + self.backend.suffix), self.options)
-            return self._call(path, inputs)
+    def open(self, program: Program) -> Callable[[Tensors], Tensors]:
+        folder = tempfile.TemporaryDirectory(prefix="exportkit-")
+        write_native(self.backend, program, path := Path(folder.name, "piece" + self.backend.suffix), self.options)
+        return functools.partial(_keeping, folder, self._load(path))
 
-    def _call(self, path: Path, inputs: Tensors) -> Tensors:
-        outputs = self.backend.load(path, self.device)("forward", [tensor.to(self.device) for tensor in inputs])
-        return [output.cpu() for output in outputs]
+    def run(self, program: Program, inputs: Tensors) -> Tensors:
+        return self.open(program)(inputs)
+
+    def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
+        runner = self.backend.load(path, self.device)
+        return lambda inputs: [y.cpu() for y in runner("forward", [x.to(self.device, copy=True) for x in inputs])]
 
     def is_wrong(self, program: Program, inputs: Tensors) -> bool:
         want = interpreter.run(program.methods["forward"].graph, program.weights, inputs)
@@ -85,36 +96,31 @@ class Lowering:
         except Exception:
             return True
         # Inner values are noisier than results, and that noise must not pass for the fault.
-        slack = [1e-4 * typical(real(tensor)) if tensor.is_floating_point() else 0.0 for tensor in want]
-        return not compare(got, want, slack=slack).agrees
+        allowed = [4 * tolerance(t, real(t).abs().nan_to_num(0, 0, 0) + typical(real(t))) for t in want]
+        return not compare(got, want, allowed=allowed).agrees
 
 
 class SimulatedLowering(Lowering):
-    def _call(self, path: Path, inputs: Tensors) -> Tensors:
-        (result,) = simulation.run(self.backend.name, path, [("forward", inputs)])
-        if isinstance(result, str):
-            raise RuntimeError(result)
-        return result
+    def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
+        def run(inputs: Tensors) -> Tensors:
+            (result,) = simulation.run(self.backend.name, path, [("forward", inputs)])
+            if isinstance(result, str):
+                raise RuntimeError(result)
+            return result
+
+        return run
 
 
-def _graph_agrees(program: Program, probe: Probe, precision: torch.dtype | None) -> bool:
-    method = program.methods[probe.entry.name]
-    got: Tensors = []
-    state = [program.state[name] for name in method.signature.state]
-    try:
-        for call in probe.calls:
-            outputs = interpreter.run(method.graph, program.weights, [*call, *state])
-            got, state = got + outputs[: len(outputs) - len(state)], outputs[len(outputs) - len(state) :]
-    except Exception:
-        return False
-    return not probe.other_structure and probe.judge(probe.steady(got), precision)[0] != "failed"
+def _graph_agrees(program: Program, probe: Probe, accuracy: Accuracy) -> bool:
+    got = None if probe.other_structure else probe.through(program)
+    return got is not None and accuracy.judge(probe, got).status != "failed"
 
 
-def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, precision: torch.dtype | None) -> Fault:
-    if not _graph_agrees(final, probe, precision):
+def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, accuracy: Accuracy) -> Fault:
+    if not _graph_agrees(final, probe, accuracy):
         program, culprit = traced.copy(), None
         passes = iter(PASSES)
-        while _graph_agrees(program, probe, precision):
+        while _graph_agrees(program, probe, accuracy):
             if (culprit := next(passes, None)) is None:
                 program = final
                 break

@@ -5,30 +5,31 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from exportkit import conditions, sizing, structure
-from exportkit.artifact.manifest import Spec
+from exportkit import conditions, sizing
 from exportkit.artifact.report import Check
 from exportkit.calls import Entry
 from exportkit.conditions import Axis
 from exportkit.console import progress
-from exportkit.graph.program import Method, Program
+from exportkit.graph.program import Program
+from exportkit.graph.work import work_of
+from exportkit.results import OtherStructure
 from exportkit.stages.capture.assemble import ValidSizes
 from exportkit.stages.capture.stage import Capture
 from exportkit.stages.prepare.stage import Prepared
 from exportkit.stages.prepare.view import View
 from exportkit.stages.verify import chance, risks
-from exportkit.stages.verify.noise import Judge
+from exportkit.stages.verify.probe import Probe, share_scales
 from exportkit.stages.verify.values import Maker, Style, is_mask
 from exportkit.structure import sizes_of
 
 Tensors = list[torch.Tensor]
 _MAX_GUARD_PROBES = 12
+_TOO_LARGE = "too costly beside the example; add an example of that size to check it"
 _STYLE_NAMES: dict[Style, str] = {
     "large": "large and negative values",
     "small": "small values",
@@ -43,84 +44,6 @@ _STYLE_NAMES: dict[Style, str] = {
 }
 
 
-def flat_results(result: Any, spec: Spec) -> Tensors:
-    """The model's result as the file would return it, where numbers that follow from sizes or values are tensors."""
-    if spec.kind == "size":
-        return []
-    if spec.kind == "number" and isinstance(result, (bool, int, float)):
-        return [torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None)]
-    if members := structure.members_of(result) if spec.children else None:
-        if list(members) == list(spec.keys):
-            return [
-                t
-                for member, child in zip(members.values(), spec.children, strict=True)
-                for t in flat_results(member, child)
-            ]
-    elif (found := structure.flatten(result)[1]).kind == spec.kind and (found == spec or spec.kind != "constant"):
-        return structure.tensors_of(result)
-    raise OtherStructure(f"the model returns {str(result)[:60]!r} where the file has {spec.value or spec.kind}")
-
-
-class OtherStructure(Exception):
-    """The model's result is nested differently from the file's, or holds other Python values."""
-
-
-@dataclass
-class Probe:
-    """Calls in a row, from the initial state."""
-
-    name: str
-    entry: Entry
-    method: Method
-    view: View
-    calls: list[Tensors]
-    synthetic: bool = False  # holds nothing of the user's example, so it may be stored
-    must_run: bool = True  # false beyond the valid sizes, where the file should raise
-    wild: bool = False  # may lie outside the model's domain
-    tiny: bool = False  # a free dim other than the batch is 1
-    representative: bool = False  # of the user's data: an example, or beside a single example, one imitation of it
-    want: Tensors = field(default_factory=list)
-    other_structure: str = ""
-
-    def ask_model(self, mode: Any = None, seed: int = 0) -> Tensors:
-        with self.view.session() as call:
-            torch.default_generator.manual_seed(seed)
-            with mode or nullcontext():
-                results = [call(self.entry, tensors) for tensors in self.calls]
-        return [tensor for result in results for tensor in flat_results(result, self.method.signature.result)]
-
-    def first_inputs(self, program: Program) -> Tensors:
-        """What the method's graph takes in the first call."""
-        return [*self.calls[0], *(program.state[name] for name in self.method.signature.state)]
-
-    @property
-    def output_names(self) -> list[str]:
-        return [port.name for port in self.method.signature.outputs[: self.method.signature.result.count()]]
-
-    @functools.cached_property
-    def random(self) -> list[bool]:
-        return chance.random_outputs(self.method.graph)[: len(self.output_names)] * len(self.calls)
-
-    @functools.cached_property
-    def draws(self) -> list[Tensors]:
-        return [self.ask_model(seed=seed) for seed in range(chance.DRAWS)]
-
-    def steady(self, outputs: Sequence[Any]) -> list[Any]:
-        """Those outputs that no random operator reaches."""
-        return [
-            output for output, drawn in itertools.zip_longest(outputs, self.random) if not drawn and output is not None
-        ]
-
-    @functools.cached_property
-    def judge(self) -> Judge:
-        names = self.steady(self.output_names * len(self.calls))
-        return Judge(self.steady(self.want), lambda mode: self.steady(self.ask_model(mode)), names)
-
-    @property
-    def cost(self) -> int:
-        return sum(tensor.numel() for call in self.calls for tensor in call)
-
-
 @dataclass
 class Plan:
     probes: list[Probe] = field(default_factory=list)
@@ -128,18 +51,15 @@ class Plan:
 
 
 class _Planner:
-    def __init__(self, plan: Plan, view: View, entry: Entry, method: Method, valid: ValidSizes, prefix: str) -> None:
-        self.plan, self.view, self.entry, self.method, self.valid, self.prefix = (
-            plan,
-            view,
-            entry,
-            method,
-            valid,
-            prefix,
-        )
+    def __init__(self, plan: Plan, view: View, entry: Entry, program: Program, valid: ValidSizes) -> None:
+        self.plan, self.view, self.entry, self.program, self.valid = plan, view, entry, program, valid
+        self.method = method = program.methods[entry.name]
+        self.prefix = "" if entry.name == "forward" else f"{entry.name}: "
+        self.random = chance.random_outputs(method.graph)[: len(method.signature.returned)]
+        self.work = work_of(method.graph)
         self.example = min(entry.examples, key=lambda tensors: sum(t.numel() or 1 << 40 for t in tensors))
         self.start = sizes_of(self.example)
-        self.maker = Maker(self.example, risks.index_limits(method.graph))
+        self.maker = Maker(self.example, risks.index_limits(method.graph), risks.written_indices(method.graph))
         self.groups = sizing.groups_of(valid.names, valid.common)
         # Inputs of equal size in the example usually belong together, whether or not the graph shows it.
         alike: dict[Any, list[Axis]] = {}
@@ -156,7 +76,17 @@ class _Planner:
         """The first of the options that the model accepts."""
         reason = ""
         for calls, synthetic in options:
-            probe = Probe(self.prefix + name, self.entry, self.method, self.view, calls, synthetic, **flags)
+            probe = Probe(
+                self.prefix + name,
+                self.entry,
+                self.method.signature,
+                self.view,
+                lambda: self.program,
+                calls,
+                self.random * len(calls),
+                synthetic,
+                **flags,
+            )
             try:
                 probe.want = probe.ask_model()
             except OtherStructure as error:
@@ -233,12 +163,11 @@ class _Planner:
     def run(self, remembers: bool) -> None:
         for number, example in enumerate(self.entry.examples, 1):
             before = len(self.plan.probes)
-            self.add(f"example {number}", [([example], False)], representative=True)
+            self.add(f"example {number}", [([example], False)], is_example=True)
             if len(self.plan.probes) == before:
                 self.view.check_runs(self.entry, example)
         odd, graph = self.odd(1), self.method.graph
         self.at(odd)
-        self.plan.probes[-1].representative |= len(self.entry.examples) == 1
         self.at(self.cheap, "large", wild=True)
         masks = any(is_mask(t) and (index or t.dtype == torch.bool) for index, t in enumerate(self.example))
         styles = risks.value_styles(graph, masks)
@@ -255,7 +184,10 @@ class _Planner:
             apart = self.nearest(self.start, self.groups[-1], [self.start[self.groups[-1][0]] + 1])
             self.add(self.label(apart), self.options([apart], "typical", False), must_run=False)
         for sizes in itertools.islice(self.across_guards(), _MAX_GUARD_PROBES):
-            self.at(sizes)
+            if sizing.is_cheap(sizes, self.start, self.work):
+                self.at(sizes)
+            elif self.valid.allow(sizes):
+                self.plan.dropped.append(Check(self.prefix + self.label(sizes), "all", "not run", _TOO_LARGE))
         small = odd if sum(odd.values()) < sum(self.start.values()) else self.start
         for style in styles:
             self.at(small, style, wild=style not in ("padded", "repeats"))
@@ -269,7 +201,6 @@ def plan(prepared: Prepared, traced: Capture, program: Program) -> Plan:
     progress("running the model on probes")
     made = Plan()
     for entry in prepared.entries:
-        prefix = "" if entry.name == "forward" else f"{entry.name}: "
-        planner = _Planner(made, prepared.view, entry, program.methods[entry.name], traced.valid[entry.name], prefix)
-        planner.run(traced.remembers)
+        _Planner(made, prepared.view, entry, program, traced.valid[entry.name]).run(traced.remembers)
+        share_scales([probe for probe in made.probes if probe.entry is entry])
     return made

@@ -10,9 +10,11 @@ import torch
 
 from exportkit.artifact.report import Check
 from exportkit.errors import ExportError
+from exportkit.results import OtherStructure, flat_outputs
 from exportkit.stages.prepare import shards
 from exportkit.stages.prepare.stage import Prepared
-from exportkit.stages.verify.probes import OtherStructure, Plan, flat_results
+from exportkit.stages.verify.accuracy import Elementwise
+from exportkit.stages.verify.probes import Plan
 
 
 @contextmanager
@@ -50,12 +52,12 @@ def check_view(prepared: Prepared, plan: Plan, autocast: set[torch.dtype]) -> li
                 checks.append(Check(probe.name, "original model", "not run", f"it cannot run here as it is ({reason})"))
                 continue
             try:
-                got = flat_results(result, probe.method.signature.result)
+                got = flat_outputs(result.result, result.arguments, probe.signature)
             except OtherStructure as error:
                 checks.append(Check(probe.name, "original model", "failed", str(error)))
                 continue
             if precision and len(got) == len(probe.want):
                 got = [g.to(w.dtype) if g.dtype in lower else g for g, w in zip(got, probe.want, strict=True)]
-            status, comparison = probe.judge(probe.steady(got), precision)
-            checks.append(Check(probe.name, "original model", status, comparison.detail, comparison.error))
+            verdict = Elementwise(precision).judge(probe, probe.steady(got))
+            checks.append(Check(probe.name, "original model", verdict.status, verdict.detail, verdict.error))
     return checks

@@ -22,6 +22,8 @@ _PLAIN = set(
 )
 _INDEXED = {aten.embedding: ("weight", "indices"), aten.gather: ("self", "index"), aten.index_select: ("self", "index")}
 _INDEXED |= dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add], ("self", "index"))
+_INDEXED |= {aten.index_copy: ("self", "index"), aten.embedding_bag: ("weight", "indices")}
+_WRITING = (aten.scatter, aten.index_copy, aten.index_put)
 
 
 def value_styles(graph: Graph, has_masks: bool) -> list[Style]:
@@ -52,8 +54,7 @@ def index_limits(graph: Graph) -> dict[int, int]:
         if (family := _torch.packet(node.target)) in _INDEXED:
             named = arguments(node)
             table, index = (named[name] for name in _INDEXED[family])
-            while getattr(index.target, "is_view", False):
-                index = index.all_input_nodes[0]
+            index = _viewed(index)
             shape = table.meta["val"].shape
             if (
                 index in inputs
@@ -63,6 +64,23 @@ def index_limits(graph: Graph) -> dict[int, int]:
             ):
                 limits[inputs.index(index)] = min(rows, limits.get(inputs.index(index), rows))
     return limits
+
+
+def written_indices(graph: Graph) -> set[int]:
+    """The inputs that say where to write without adding. If one repeats an index, any of the writes may win."""
+    inputs, found = inputs_of(graph), set()
+    for node in (node for part in graphs_in(graph) for node in part.nodes if _torch.packet(node.target) in _WRITING):
+        named = arguments(node)
+        if not (named.get("accumulate") or named.get("reduce")):
+            indices = [index for index in named.get("indices") or [named["index"]] if index is not None]
+            found |= {inputs.index(source) for source in map(_viewed, indices) if source in inputs}
+    return {index for index in found if inputs[index].meta["val"].dtype != torch.bool}
+
+
+def _viewed(node: Node) -> Node:
+    while getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def has_branches(graph: Graph) -> bool:

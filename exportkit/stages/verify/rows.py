@@ -5,56 +5,39 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-from torch.fx import Node
 
-from exportkit import _torch, conditions
+from exportkit import conditions
 from exportkit.artifact.replica import Replica
-from exportkit.graph.edit import aten, reached_by_inputs
-from exportkit.graph.program import Method, branch, describe, loop
+from exportkit.graph.program import Method, describe
+from exportkit.graph.rows import mixing_node
 from exportkit.stages.capture.assemble import ValidSizes
-from exportkit.stages.verify.probes import Probe
+from exportkit.stages.verify.accuracy import Accuracy
+from exportkit.stages.verify.probe import Probe
 
-_REDUCTIONS = {aten.sum, aten.mean, aten.max, aten.min, aten.amax, aten.amin, aten.std, aten.var, aten.median, aten.any}
-_REDUCTIONS |= {aten.all, aten.norm, aten.linalg_vector_norm, aten.prod, aten.logsumexp, aten.quantile, aten.aminmax}
-
-
-def _free_dims(value: object) -> int:
-    first = next(iter(_torch.tree_leaves(value)), None)
-    return sum(not isinstance(_torch.expression(size), int) for size in getattr(first, "shape", ()))
-
-
-def _reduces_the_batch(node: Node) -> bool:
-    """Other than to check it."""
-    reduces = _torch.packet(node.target) in _REDUCTIONS
-    whole = reduces and _free_dims(node.args[0].meta["val"]) and not _free_dims(node.meta["val"])
-    return bool(whole) and any(user.target is not aten._assert_async.msg for user in node.users)
+_NOT_BY_ROW = "its outputs do not have one row for each row of input"
 
 
 def _from_the_graph(method: Method, valid: ValidSizes) -> str | None:
-    """What probes could miss, such as a batch-wide maximum that is clamped."""
     if method.signature.state:
         return "it carries state from call to call"
     if not any(dim == 0 for _, dim in valid.names):
         return "its batch size is fixed"
     if not all(port.shape and isinstance(port.shape[0], str) for port in method.signature.outputs):
-        return "its outputs do not have one row for each row of input"
+        return _NOT_BY_ROW
     for guard in valid.guards:
-        if any(dim == 0 for _, dim in conditions.axes_in(guard)) and not (
-            conditions.equal_axes(guard) or guard[::2] == ("ge", 1)
-        ):
+        is_trivial = conditions.equal_axes(guard) or guard[::2] == ("ge", 1)
+        if any(dim == 0 for _, dim in conditions.axes_in(guard)) and not is_trivial:
             return "its code tests the batch size"
-    for node in (reached := reached_by_inputs(method.graph.nodes)):
-        if node.target in (branch, loop) and node.args[0] in reached:
-            return "it branches on values of the whole batch"
-        if _reduces_the_batch(node):
-            return f"its rows depend on each other through {describe(node)}"
+    if node := mixing_node(method):
+        return f"its rows may depend on each other through {describe(node)}"
     return None
 
 
 def why_not_splittable(
-    probes: Sequence[Probe], valid: ValidSizes, replica: Replica, precision: torch.dtype | None
+    method: Method, valid: ValidSizes, probes: Sequence[Probe], replica: Replica, accuracy: Accuracy
 ) -> str | None:
-    if reason := _from_the_graph(probes[0].method, valid):
+    """The graph must prove it. One probe, run in two parts, can only overrule that."""
+    if reason := _from_the_graph(method, valid):
         return reason
     batched = [(index, 0) in valid.names for index in range(len(probes[0].calls[0]))]
     usable = []
@@ -68,7 +51,7 @@ def why_not_splittable(
         ):
             usable.append(probe)
     if not usable:
-        return "no probe could show that its rows are independent"
+        return None
     probe = min(usable, key=lambda probe: (not probe.synthetic, probe.cost))
     try:
         halves = [
@@ -79,5 +62,5 @@ def why_not_splittable(
         ]
         joined = [torch.cat(parts).cpu() for parts in zip(*halves, strict=True)]
     except Exception:
-        return "its outputs do not have one row for each row of input"
-    return None if probe.judge(joined, precision)[0] == "passed" else "its rows depend on each other"
+        return _NOT_BY_ROW
+    return "its rows depend on each other" if accuracy.judge(probe, joined).status == "failed" else None

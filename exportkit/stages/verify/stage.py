@@ -11,20 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from exportkit import _torch
 from exportkit.artifact.manifest import FileRecord, Manifest
 from exportkit.artifact.replica import Replica, resolve_device, visible_devices
 from exportkit.artifact.report import Check, Report
 from exportkit.backend import Backend, checked_options
 from exportkit.console import progress
-from exportkit.errors import ArtifactError, VerifyError
+from exportkit.errors import ArtifactError, VerifyError, listing
 from exportkit.graph.program import Program
 from exportkit.stages import precision as precisions
 from exportkit.stages.lower import lower
-from exportkit.stages.prepare.snapshot import seeded
 from exportkit.stages.verify import locate, rows, stored
+from exportkit.stages.verify.accuracy import Elementwise, policy
 from exportkit.stages.verify.checker import Checker, is_out_of_memory
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.reference import full_float32
+from exportkit.stages.verify.segments import Segments
 
 if TYPE_CHECKING:
     from exportkit.captured import Captured
@@ -58,18 +60,20 @@ def _check_device(checker: Checker, written: Written, captured: Captured, device
             Check("loading", label, "not run" if short else "failed", "out of memory" if short else str(error))
         )
         return
-    with seeded(), full_float32():
-        results = checker.on_device(replica, captured.plan.probes, label)
+    lowering = locate.Lowering(written.backend, written.options, device)
+    with full_float32():
+        results = checker.on_device(
+            replica, captured.plan.probes, label, Segments(lambda: written.program, lowering.open)
+        )
         if results and not (checker.passed or checker.failures):
             checker.passed = results
             for name, record in checker.manifest.methods.items():
-                own = [probe for probe, _ in results if probe.entry.name == name]
-                if own and checker.precision != torch.int8:  # its budget is too coarse to tell
-                    record.no_split = rows.why_not_splittable(
-                        own, captured.traced.valid[name], replica, checker.precision
-                    )
+                own = [result.probe for result in results if result.probe.entry.name == name]
+                if own and not checker.accuracy.needs_float_check:
+                    method, valid = captured.program.methods[name], captured.traced.valid[name]
+                    record.no_split = rows.why_not_splittable(method, valid, own, replica, checker.accuracy)
     if checker.failures:
-        raise _mismatch(captured, written.program, locate.Lowering(written.backend, written.options, device), checker)
+        raise _mismatch(captured, written.program, lowering, checker)
 
 
 def _check_stand_in(checker: Checker, written: Written, captured: Captured, label: str) -> None:
@@ -86,7 +90,7 @@ def _check_before_rounding(written: Written, captured: Captured) -> None:
     """int8's budget could hide a small fault, so the graph first passes the whole check in float32."""
     program = precisions.apply("fp32", captured, written.backend, Report(written.backend.name))
     exact = dataclasses.replace(written, program=program)
-    checker = Checker(exact.program, written.manifest, Verify(), torch.float32)
+    checker = Checker(program, written.manifest, Elementwise(torch.float32, lambda: program))
     _check_stand_in(checker, exact, captured, "before rounding to int8")
 
 
@@ -96,7 +100,8 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
     if options is None:
         report.checks.append(Check("all", "all", "not run", "verify=False"))
         return
-    checker = Checker(program, manifest, options, precisions.DTYPES.get(precision_name or ""))
+    accuracy = policy(precision_name, options.tolerance, lambda: program)
+    checker = Checker(program, manifest, accuracy)
     for check in (*captured.reference_checks, *captured.plan.dropped):
         checker.note(check)
     if all(not p.other_structure and all(w.numel() and w.isnan().all() for w in p.want) for p in captured.plan.probes):
@@ -104,7 +109,7 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
             "The model itself returns only NaN, so no file can be checked.", fix="check its weights and the example."
         )
 
-    if program.int8 and not checker.failures:
+    if accuracy.needs_float_check and not checker.failures:
         _check_before_rounding(written, captured)
     devices = devices_to_check(options, manifest.device_type)
     lowering = locate.Lowering(backend, written.options, next(iter(devices), torch.device("cpu")))
@@ -118,18 +123,22 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
     passed = checker.passed
     if backend.runs_on_torch and not checker.failures:
         progress("checking on a simulated GPU")
-        checker.on_simulated_gpu(backend, written.path.parent, manifest, program, [probe for probe, _ in passed])
+        checker.on_simulated_gpu(backend, written.path.parent, manifest, program, [result.probe for result in passed])
     if checker.failures:
         raise _mismatch(captured, program, lowering, checker)
-    if unproven := manifest.methods.keys() - {probe.entry.name for probe, _ in passed}:
-        undecided = VerifyError(f"No probe of {', '.join(sorted(unproven))} could be judged on any device.\n{report}")
+    judged = {result.probe for result in passed}
+    examples = (probe for probe in captured.plan.probes if probe.is_example and checker.within_limits(probe))
+    unproven = [probe.name for probe in examples if probe not in judged]
+    if unproven or manifest.methods.keys() - {probe.entry.name for probe in judged}:
+        message = f"The file could not be judged on {listing(unproven) or 'any probe'}, on any device.\n{report}"
+        undecided = VerifyError(message, fix="give another example.")
         undecided.report = report
         raise undecided
     if options.layers:
         progress("measuring the error by layer")
-        report.layers = locate.layer_errors(program, passed[0][0], lowering)
-    storable = [pair for pair in (*passed, *checker.uncalibrated) if checker.within_limits(pair[0])]
-    if file := stored.write(written.path, storable, checker.precision):
+        report.layers = locate.layer_errors(program, passed[0].probe, lowering)
+    storable = [(r.probe, r.got) for r in passed if r.is_repeatable and checker.within_limits(r.probe)]
+    if file := stored.write(written.path, storable, accuracy):
         manifest.files[file.name], manifest.probes = FileRecord.of(file), file.name
 
 
@@ -140,20 +149,28 @@ def _mismatch(captured: Captured, program: Program, lowering: locate.Lowering, c
         error = VerifyError(message, fix="move what the wrapper's scatter or gather does into the model's forward.")
     elif probe is None:
         error = VerifyError(check.detail)
-    elif checker.precision == torch.int8:
-        message = f"In int8 the file is not accurate enough on {check.device} ({check.probe}): {check.detail}."
-        error = VerifyError(message, fix="calibrate on more real examples, or leave precision unset.")
+    elif len(set(map(id, probe.calls[0]))) < len(probe.calls[0]) and probe.differs_when_apart:
+        message = f"{check.probe} passes one tensor twice, and the model computes something else for two equal ones."
+        fix = "a file cannot tell them apart: export a method that takes the tensor once, or pass a clone."
+        error = VerifyError(message, fix=fix)
+    elif checker.accuracy.advice:
+        message = f"The file {checker.accuracy.failure} on {check.device} ({check.probe}): {check.detail}."
+        error = VerifyError(message, fix=checker.accuracy.advice)
     else:
         error = VerifyError(
             f"The {lowering.backend.name} file is wrong on {check.device} ({check.probe}): {check.detail}."
         )
         error.fix = "try another backend."
         progress("locating the mismatch")
-        with suppress(Exception), seeded(), full_float32():  # the mismatch is reported even if its source is not found
+        with (
+            suppress(Exception),
+            _torch.Seeded(),
+            full_float32(),
+        ):  # the mismatch is reported even if its source is not found
             if device is None:
                 lowering = locate.SimulatedLowering(lowering.backend, lowering.options, lowering.device)
             lowering.device = device or lowering.device
-            error.fault = fault = locate.locate(captured.traced.program, program, probe, lowering, checker.precision)
+            error.fault = fault = locate.locate(captured.traced.program, program, probe, lowering, checker.accuracy)
             error.message += f"\n{fault}"
             error.where = str(fault.line) if fault.line else None
             error.fix = _FIXES[fault.stage] + " error.fault.save_reproducer(folder) writes a script that shows it."

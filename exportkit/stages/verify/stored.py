@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from exportkit import _torch
 from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import Manifest
 from exportkit.artifact.replica import Replica
 from exportkit.artifact.report import Check, Status
 from exportkit.errors import ArtifactError
-from exportkit.stages.verify.compare import Comparison, compare, real, relative_tolerance, typical
-from exportkit.stages.verify.probes import Probe
+from exportkit.stages.verify.accuracy import Accuracy, FixedTolerance
+from exportkit.stages.verify.compare import Comparison, compare, is_inexact
+from exportkit.stages.verify.probe import Probe
+from exportkit.stages.verify.scales import real, typical
 from exportkit.stages.verify.values import PERIOD, tiled
 
-_PER_METHOD, _MAX_BYTES, _MARGIN = 3, 1 << 20, 4
+_PER_METHOD, _MAX_BYTES = 3, 1 << 20
+_FORMAT_1_TOLERANCE = {torch.float64: 1e-11, torch.float32: 4e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,7 +40,11 @@ class StoredProbe:
     inputs: list[torch.Tensor]
     shapes: list[torch.Size]  # of the outputs
     samples: list[torch.Tensor]  # of the model's outputs; empty for a random output
-    slack: list[float]
+    allowed: list[torch.Tensor]  # how far each of those values may be off
+
+    @property
+    def draws(self) -> bool:
+        return any(shape.numel() and not len(sample) for shape, sample in zip(self.shapes, self.samples, strict=False))
 
     def compare(
         self, got: Sequence[torch.Tensor], names: Sequence[str], tolerance: tuple[float, float] | None
@@ -45,12 +54,23 @@ class StoredProbe:
                 False, 1.0, f"the outputs have the shapes {shapes}, where the model has {self.shapes}", False
             )
         samples = [_sample(tensor)[: len(kept)] for tensor, kept in zip(got, self.samples, strict=True)]
-        return compare(samples, self.samples, names, tolerance=tolerance, slack=None if tolerance else self.slack)
+        allowed = list(map(FixedTolerance(*tolerance).allowed, self.samples)) if tolerance else self.allowed
+        return compare(samples, self.samples, names, allowed, each_alone=bool(tolerance))
 
 
-def write(
-    beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]], precision: torch.dtype | None
-) -> Path | None:
+def _sampled_allowance(allowed: torch.Tensor | float, want: torch.Tensor) -> torch.Tensor:
+    whole = torch.as_tensor(allowed, dtype=real(want).dtype).expand(real(want).shape)
+    return torch.stack([_sample(part) for part in whole.unbind(-1)], -1) if want.is_complex() else _sample(whole)
+
+
+def _from_format_1(sample: torch.Tensor, slack: torch.Tensor) -> torch.Tensor:
+    """It stored one number for each output, on top of a fixed tolerance on single values."""
+    size = real(sample).abs().nan_to_num(0, 0, 0)
+    relative = _FORMAT_1_TOLERANCE.get(sample.dtype.to_real(), 0.25) if is_inexact(sample) else 0
+    return 3 * relative * (size + typical(size)) + slack
+
+
+def write(beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]], accuracy: Accuracy) -> Path | None:
     """`results` pairs each probe that passed with what the file returned for it."""
     tensors: dict[str, torch.Tensor] = {}
     counts: dict[str, int] = {}
@@ -69,17 +89,12 @@ def write(
         for index, tensor in enumerate(inputs):
             tensors[f"{prefix}/input/{index}"] = periods[index]
             tensors[f"{prefix}/input_shape/{index}"] = torch.tensor(tensor.shape, dtype=torch.int64)
-        for index, (g, w, drawn) in enumerate(zip(got, probe.want, probe.random, strict=True)):
-            error = (real(g) - real(w)).abs().nan_to_num(0, 0, 0)
-            tensors[f"{prefix}/output/{index}"] = _sample(w)[: 0 if drawn else None]
+        allowances = iter(accuracy.allowance(probe, probe.steady(got)))
+        for index, (w, drawn) in enumerate(zip(probe.want, probe.random, strict=True)):
+            count = 0 if drawn else None
+            tensors[f"{prefix}/output/{index}"] = _sample(w)[:count]
             tensors[f"{prefix}/output_shape/{index}"] = torch.tensor(w.shape, dtype=torch.int64)
-            # Another device rounds a half type elsewhere than this one did.
-            allowed = (
-                (relative_tolerance(w.dtype, precision) - relative_tolerance(w.dtype)) * _MARGIN * typical(real(w))
-            )
-            tensors[f"{prefix}/slack/{index}"] = (
-                _MARGIN * (error.max() if error.numel() else error.sum()).double() + allowed
-            )
+            tensors[f"{prefix}/allowed/{index}"] = _sampled_allowance(0.0 if drawn else next(allowances), w)[:count]
     return tensor_files.write(beside, "probes", tensors) if tensors else None
 
 
@@ -102,7 +117,7 @@ def read(path: Path) -> list[StoredProbe]:
                 ],
                 [torch.Size(shape.tolist()) for shape in part["output_shape"]],
                 part["output"],
-                [slack.item() for slack in part["slack"]],
+                part.get("allowed") or list(map(_from_format_1, part["output"], part["slack"])),
             )
             for (method, _), part in sorted(parts.items())
         ]
@@ -116,7 +131,8 @@ def check_on(
     checks = []
     for number, probe in enumerate(read(folder / manifest.probes) if manifest.probes else (), 1):
         replica.reset()
-        got = [output.cpu() for output in replica.run(probe.method, probe.inputs)]
+        with _torch.Seeded() if probe.draws else nullcontext():
+            got = [output.cpu() for output in replica.run(probe.method, probe.inputs)]
         found = probe.compare(got, [port.name for port in manifest.methods[probe.method].signature.outputs], tolerance)
         status: Status = "passed" if found.agrees else "failed"
         checks.append(

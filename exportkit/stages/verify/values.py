@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import torch
 
 from exportkit import sizing
 from exportkit.conditions import Sizes
+from exportkit.invariants import with_invariants
 
 Style = Literal[
     "typical", "in range", "large", "small", "high", "low", "zeros", "steps", "padded", "masked", "repeats", "extremes"
@@ -28,6 +29,12 @@ def _rough(value: torch.Tensor) -> float:
     return float(f"{value.item():.0e}")
 
 
+def _first_digit(value: int) -> int:
+    """Towards zero, so that an index stays within its table."""
+    unit = 10 ** (len(str(abs(value))) - 1)
+    return abs(value) // unit * unit * (1 if value > 0 else -1)
+
+
 def is_mask(tensor: torch.Tensor) -> bool:
     if tensor.dtype == torch.bool or tensor.is_complex():
         return tensor.dtype == torch.bool
@@ -35,8 +42,9 @@ def is_mask(tensor: torch.Tensor) -> bool:
 
 
 class Maker:
-    def __init__(self, example: Sequence[torch.Tensor], index_limits: Mapping[int, int] | None = None) -> None:
-        self.example, self.limits = example, index_limits or {}
+    def __init__(self, example: Sequence[torch.Tensor], limits: Mapping[int, int], distinct: Collection[int]) -> None:
+        """By an input's position: the size of the table that it indexes, and whether its indices must not repeat."""
+        self.example, self.limits, self.distinct = example, limits, distinct
 
     def make(self, sizes: Sizes, style: Style, seed: int) -> list[torch.Tensor]:
         random = torch.Generator().manual_seed(seed)
@@ -47,6 +55,9 @@ class Maker:
             # A float tensor of ones is a mask beside other inputs, and a lazy example on its own.
             if index not in self.limits and is_mask(like) and (like.dtype == torch.bool or index):
                 made.append(_mask(like, shape, style, random))
+            elif index in self.distinct and shape and (rows := self.limits.get(index, shape[-1])) >= shape[-1]:
+                order = torch.rand(*shape[:-1], rows, generator=random).argsort(-1)
+                made.append(order[..., : shape[-1]].to(like.dtype).contiguous())
             elif like.is_complex():
                 real, imaginary = (_floats(like.real, count, style, random) for _ in range(2))
                 made.append(tiled(torch.complex(real, imaginary), shape).to(like.dtype))
@@ -57,7 +68,7 @@ class Maker:
                 made.append(
                     tiled(_integers(like, count, style, random, self.limits.get(index), smallest), shape).to(like.dtype)
                 )
-        return made
+        return with_invariants(self.example, made)
 
 
 def _floats(like: torch.Tensor, count: int, style: Style, random: torch.Generator) -> torch.Tensor:
@@ -92,7 +103,9 @@ def _floats(like: torch.Tensor, count: int, style: Style, random: torch.Generato
 def _integers(
     like: torch.Tensor, count: int, style: Style, random: torch.Generator, limit: int | None, smallest: int
 ) -> torch.Tensor:
-    low, high = (int(like.long().min()), int(like.long().max())) if like.numel() else (0, 1)
+    low, high = (_first_digit(int(end)) for end in like.long().aminmax()) if like.numel() else (0, 1)
+    if low == high and abs(low) > 9:  # a round number would still be the example's own
+        low, high = sorted((low // 2, low - 1 if low > 0 else low + 1))
     info = torch.iinfo(like.dtype)
     if limit is not None and style in ("typical", "large", "extremes", "padded"):
         low, high = (-limit if style == "extremes" else 0), limit - 1

@@ -17,16 +17,22 @@ from exportkit.stages.capture.repairs import (
     untraced,
 )
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
+from exportkit.stages.capture.repairs.lookups import Lookups
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
 from exportkit.stages.capture.repairs.size_division import SizeDivision
 from exportkit.stages.capture.repairs.size_loops import SizeLoops
+from exportkit.stages.prepare import fast_path
+from exportkit.stages.prepare.snapshot import Snapshot
 from exportkit.stages.prepare.view import View
 
 
 class Repairs:
     def __init__(self, view: View, as_if_untraced: bool) -> None:
         self._as_if_untraced = as_if_untraced
-        self._namespaces = view.namespaces
+        self._view, self._namespaces = view, view.namespaces
+        self._lookups = Lookups()
+        self._loops: SizeLoops | None = None
+        self._carries_counters = True
         self._numbers = SymbolicNumbers(view.namespaces)
         self._division = SizeDivision()
         self._numpy = False
@@ -39,9 +45,11 @@ class Repairs:
         ] * self._as_if_untraced
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, held: Snapshot) -> Iterator[None]:
+        """`held` is the model's state before the call."""
         swaps = [
             *control_flow.substitutes(),
+            *fast_path.substitutes(),
             *legacy.substitutes(),
             *recurrent.substitutes(),
             *torchvision_functions.substitutes(),
@@ -63,11 +71,17 @@ class Repairs:
                 ComputedSizes(),
                 self._division,
                 self._numbers.applied(),
+                self._lookups.applied(held),
             ):
                 stack.enter_context(repair)
             if self._size_loops:
-                stack.enter_context(SizeLoops().applied(self._numbers.shadowed))
+                self._loops = SizeLoops(self._view, self._carries_counters)
+                stack.enter_context(self._loops.applied(self._numbers.shadowed))
             yield
+
+    def missed_a_table(self) -> bool:
+        """Whether the last trace must be repeated, since a lookup that it took for a cache's was none."""
+        return self._lookups.escalate()
 
     def escalate(self, error: BaseException | None) -> bool:
         """Switch on more repairs after a trace failed or fixed a size. False if none is left to try."""
@@ -86,5 +100,8 @@ class Repairs:
 
     def drop_size_loops(self) -> bool:
         """Go back to unrolling loops at a fixed size. False if that is so already."""
+        if self._size_loops and self._loops and self._loops.has_counters:  # it may have been no counter
+            self._carries_counters, self._loops = False, None
+            return True
         was_on, self._size_loops = bool(self._size_loops), False if self._size_loops else self._size_loops
         return was_on

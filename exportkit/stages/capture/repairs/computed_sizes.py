@@ -30,6 +30,8 @@ def named(size: Any) -> Any:
 
 class ComputedSizes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and len(args) > 2:
+            _torch.assume(args[1].shape[-2] == args[2].shape[-2])  # the CPU kernel would read out of bounds
         if func is F.interpolate:
             given = _INTERPOLATE.bind(*args, **kwargs or {}).arguments
             factors, sizes = given.get("scale_factor"), given["input"].shape[2:]

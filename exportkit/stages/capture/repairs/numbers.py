@@ -21,7 +21,7 @@ from exportkit import _torch, user_code
 from exportkit.patching import Namespace, bound, patched, substituted
 
 
-def _len(value: Any) -> Any:
+def length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
@@ -62,7 +62,7 @@ class _Shadow(type):
         return hash(cls.plain)
 
 
-_ALWAYS = {"len": _len, "min": _extreme("min", torch.sym_min), "max": _extreme("max", torch.sym_max)}
+_ALWAYS = {"len": length, "min": _extreme("min", torch.sym_min), "max": _extreme("max", torch.sym_max)}
 _SHADOWS = _ALWAYS | {
     "int": _Shadow("int", (int,), {"plain": int, "symbolic": torch.SymInt, "convert": staticmethod(torch.sym_int)}),
     "float": _Shadow(
@@ -98,7 +98,7 @@ class SymbolicNumbers:
 
     def _watched(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
-            caller = sys._getframe(1)
+            caller = user_code.calling_frame()
             size = value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else value
             if not isinstance(_torch.expression(size), int) and user_code.is_users(caller.f_code.co_filename):
                 self._seen[id(caller.f_globals)] = caller.f_globals
@@ -110,17 +110,7 @@ class SymbolicNumbers:
     def applied(self) -> Iterator[None]:
         shadowed = self.shadowed
         self._seen.clear()
-        plain_hash = torch.SymInt.__hash__
-
-        def hashed(size: torch.SymInt) -> int:
-            # A cache keyed by shape then misses, so the trace holds the code that fills it.
-            asked_by = sys._getframe(1)
-            mine = user_code.is_users(asked_by.f_code.co_filename) and "einops" not in asked_by.f_code.co_filename
-            mine |= user_code.is_own(asked_by.f_code.co_filename)
-            return hash((id(size.node.shape_env), str(size))) if mine else plain_hash(size)
-
         with ExitStack() as stack:
-            stack.enter_context(patched(torch.SymInt, "__hash__", hashed))
             for kind in (torch.SymInt, torch.SymFloat):  # what numpy.sqrt looks for on an object
                 stack.enter_context(patched(kind, "sqrt", _sqrt))
             for cls, name in _CONVERSIONS:

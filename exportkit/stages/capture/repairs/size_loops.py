@@ -19,6 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
 from exportkit.patching import Namespace, bound, patched
+from exportkit.stages.capture.repairs import numbers
+from exportkit.stages.capture.repairs.rounds import GAP, GAP_LENGTH, Induction, UnlikeRounds
+from exportkit.stages.prepare.snapshot import holds
+from exportkit.stages.prepare.view import View
 
 _library = torch.library.Library("exportkit", "FRAGMENT")
 for _name in ("first_round", "round", "last_round"):
@@ -55,23 +59,42 @@ class _Steps:
 
 
 class SizeLoops(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, view: View, carries_counters: bool) -> None:
         super().__init__()
-        self._finished: list[tuple[list[Node], Any]] = []
+        self._view, self._carries_counters = view, carries_counters
+        self._finished: list[tuple[list[Node], Any, Induction]] = []
+        self._inductions: list[Induction] = []
+
+    @property
+    def has_counters(self) -> bool:
+        return any(induction.counters for induction in self._inductions)
 
     def rounds(self, count: Any) -> Iterator[Any]:
         if count < 1:
             return
         FIRST(total := torch.scalar_tensor(count, dtype=torch.int64))
+        self._inductions.append(induction := Induction(self._view, self._carries_counters))
         yield 0
-        markers = []
+        induction.after_first()
+        markers: list[Any] = []
         for _ in range(2):
             markers.append(_torch.node_of(marker := ROUND(total)))
             index = marker.item()
             _torch.assume(index >= 1)
             _torch.assume(index < count)
+            induction.start(index)
             yield index
-        self._finished.append(([*markers, _torch.node_of(LAST(total))], count))
+            induction.end()
+        self._finished.append(([*markers, _torch.node_of(LAST(total))], count, induction))
+        induction.finish(count, markers)
+
+    def _len(self, value: Any) -> Any:
+        for growing in (growing for induction in self._inductions for growing in induction.lists):
+            if growing.items is value:
+                return growing.length
+        if isinstance(value, (list, tuple)) and len(value) >= GAP_LENGTH and holds(value[len(value) // 2], type(GAP)):
+            raise UnlikeRounds
+        return value.count if isinstance(value, _Steps) else numbers.length(value)
 
     def _steps(self, source: Any) -> _Steps | None:
         if isinstance(source, Tensor) and source.ndim and _is_free(source.shape[0]):
@@ -94,15 +117,31 @@ class SizeLoops(TorchFunctionMode):
         parts: Any = [self._steps(source) for source in sources]
         if parts and all(parts) and all(part.count == parts[0].count for part in parts):
             return _Steps(self, parts[0].count, lambda index: tuple(part.item(index) for part in parts))
+        if any(parts):  # the shortest would end the loop, at a round that is not traced
+            raise UnlikeRounds
         return zip(*sources, **strict)  # noqa: B905
 
-    def _collected(self, tensors: Sequence[Tensor]) -> tuple[int, Tensor] | None:
-        """Where a list holds one tensor from each round, and all rounds' tensors as rows."""
+    def _collected(self, given: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, list[Tensor]] | None:
+        """Where a list holds one tensor from each round: what comes before, all rounds as rows, and the rest."""
+        tensors = [tensor for tensor in given if tensor is not GAP]
+        gap = next((index for index, tensor in enumerate(given) if tensor is GAP), None)
+        if gap is not None:
+            if (
+                len(given) - len(tensors) != GAP_LENGTH
+                or not 0 < gap < len(tensors)
+                or tensors[gap - 1] is not tensors[gap]
+            ):
+                raise UnlikeRounds
+            del tensors[gap]
         nodes = [_torch.node_of(tensor) if _torch.is_fake(tensor) else None for tensor in tensors]
-        for (second, third, end), count in reversed(self._finished):
+        for (second, third, end), count, induction in reversed(self._finished):
             for index, (a, b) in enumerate(itertools.pairwise(nodes[1:])):
                 if a and b and second < a < third < b < end:
-                    return index, ROWS(list(tensors[index : index + 3]), count)
+                    if gap != index + 1 and (gap is not None or induction.lists):
+                        raise UnlikeRounds
+                    return tensors[:index], ROWS(tensors[index : index + 3], count), tensors[index + 3 :]
+        if gap is not None:
+            raise UnlikeRounds
         return None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,13 +151,13 @@ class SizeLoops(TorchFunctionMode):
             if _is_free(args[0].shape[dim]):
                 return _Steps(self, args[0].shape[dim], lambda index: args[0].select(dim, index))
         if func in (torch.stack, torch.cat, torch.concat) and args and (found := self._collected(args[0])):
-            (index, rows), tensors = found, list(args[0])
+            before, rows, after = found
             dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
             dim %= rows.ndim - (func is not torch.stack)
             rows = rows.movedim(0, dim) if func is torch.stack else rows.movedim(0, dim).flatten(dim, dim + 1)
             before, after = (
                 [tensor.unsqueeze(dim) if func is torch.stack else tensor for tensor in part]
-                for part in (tensors[:index], tensors[index + 3 :])
+                for part in (before, after)
             )
             return torch.cat([*before, rows, *after], dim) if before or after else rows.contiguous()
         return func(*args, **kwargs)
@@ -132,5 +171,7 @@ class SizeLoops(TorchFunctionMode):
                 for name, shadow in (("range", self._range), ("enumerate", self._enumerate), ("zip", self._zip)):
                     if namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]:
                         stack.enter_context(bound(namespace, name, shadow))
+                if getattr(namespace.get("len", len), "__module__", "") == "builtins":  # or its shadow
+                    stack.enter_context(bound(namespace, "len", self._len))
             stack.enter_context(self)
             yield

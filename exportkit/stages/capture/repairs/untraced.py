@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from exportkit.user_code import is_users
+from exportkit.user_code import calling_frame, is_users
 
 
 def _false_for_models(question: Callable[[], bool]) -> Callable[[], bool]:
-    return lambda: not is_users(sys._getframe(1).f_code.co_filename) and question()
+    return lambda: not is_users(calling_frame().f_code.co_filename) and question()
 
 
 def substitutes() -> list[tuple[Any, str, Any]]:

@@ -1,0 +1,89 @@
+"""Shows that a change of circumstances leaves a method's computation as it is, on every way through its code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from exportkit import structure
+from exportkit.errors import ExportError
+from exportkit.stages.capture.fingerprints import Numbering
+from exportkit.stages.capture.region import Region
+from exportkit.stages.capture.regions import Coverage
+from exportkit.stages.prepare.recording import same_terms
+from exportkit.stages.prepare.view import Variation
+
+Way = Callable[[Variation], bool]
+
+
+def ways(coverage: Coverage) -> Iterator[Way]:
+    """For each way through the code, a test of whether a variation computes the same there."""
+    for region in coverage.regions:
+        if region.tree.answers or not coverage.is_cheap(region.sizes):
+            yield from (_traced(coverage, region, trace) for trace in region.tree.leaves())
+        else:
+            yield _eager(coverage, region)
+
+
+def _eager(coverage: Coverage, region: Region) -> Way:
+    """With no choice on values, one eager call shows the whole computation, and is much faster than a trace."""
+    view, recorded = coverage.tracer.view, []
+
+    def record(variation: Variation) -> list[Any]:
+        with view.eager():
+            return view.record(coverage.entry, region.example, variation)
+
+    def is_same(variation: Variation) -> bool:
+        if not recorded:
+            view.check_runs(coverage.entry, region.example)
+            recorded.append(record(Variation()))
+        try:
+            return same_terms(record(variation), recorded[0])
+        except Exception:
+            return False
+
+    return is_same
+
+
+def _traced(coverage: Coverage, region: Region, trace: Any) -> Way:
+    numbering, answers = Numbering(), [decision.answer for decision in trace.decisions]
+
+    def fingerprint(variation: Variation) -> Any:
+        again = coverage.tracer.trace(region.example, region.symbolic, answers, variation)
+        return again.raised or numbering.of(again)
+
+    def is_same(variation: Variation) -> bool:
+        try:
+            found = fingerprint(variation)
+            return found == numbering.of(trace) or found == fingerprint(Variation())  # later repairs may differ
+        except ExportError:
+            return False
+
+    return is_same
+
+
+def _reordered(path: tuple[Any, ...], order: list[Any]) -> Variation:
+    def edit(named: dict[str, Any]) -> dict[str, Any]:
+        table = named
+        for key in path:
+            table = structure.members_of(table)[key]
+        moved = {key: table.pop(key) for key in order}
+        table.update(moved)
+        return named
+
+    return Variation(edit_arguments=edit)
+
+
+def ordered_dicts(coverage: Coverage) -> list[tuple[Any, ...]]:
+    """The dicts among the arguments, `**kwargs` included, whose order of keys matters."""
+    entry, found = coverage.entry, []
+    for path, spec in structure.walk(entry.arguments):
+        keys = [key for key in spec.keys if path or key in entry.extra_keywords]
+        if spec.kind == "dict" and len(keys) > 1:
+            # A swap and a rotation generate every order.
+            orders = dict.fromkeys([(keys[1], keys[0], *keys[2:]), (*keys[1:], keys[0])])
+            trials = itertools.product(ways(coverage), orders)
+            if not all(is_same(_reordered(path, list(order))) for is_same, order in trials):
+                found.append(path)
+    return found

@@ -1,0 +1,73 @@
+"""The Python values that code in mid-trace can see, to show that a loop's rounds differ only in their tensors."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from exportkit import _torch, user_code
+from exportkit.stages.prepare.ambient import MISSING, Variable
+from exportkit.stages.prepare.snapshot import Change, Snapshot, leaves_of
+from exportkit.stages.prepare.view import View
+
+
+def user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame and "exportkit_trace_boundary" not in frame.f_code.co_varnames:
+        if user_code.is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def _local(frame: FrameType, name: str) -> Variable:
+    def assign(value: Any) -> None:
+        frame.f_locals[name] = value
+        if sys.version_info < (3, 13):  # later versions write through
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+    return Variable(name, lambda: frame.f_locals.get(name, MISSING), assign)
+
+
+def snapshot(view: View) -> Snapshot:
+    """Of the model, what its code can reach, and the variables of its running functions."""
+    variables = [
+        _local(frame, name)
+        for frame in user_frames()
+        for name in dict.fromkeys((*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars))
+        if name.isidentifier()
+    ]
+    return Snapshot(view.model, variables=[*variables, *view.ambient.variables.values()])
+
+
+def outline(value: Any, symbols: Mapping[Any, Any] | None = None) -> list[Any]:
+    """A value without the contents of its tensors. `symbols` are replaced in the symbolic numbers that it holds."""
+
+    def part(leaf: Any) -> Any:
+        if isinstance(leaf, _torch.SYMBOLIC):
+            return leaf.node.expr.xreplace(symbols or {})
+        if isinstance(leaf, torch.nn.Module):
+            return id(leaf)
+        return (
+            leaf
+            if isinstance(leaf, (int, float, str, bytes))
+            else torch.Tensor
+            if torch.is_tensor(leaf)
+            else type(leaf)
+        )
+
+    return list(map(part, leaves_of(value)))
+
+
+def is_steady(change: Change) -> bool:
+    """Whether nothing but the contents of tensors has changed."""
+    return change.only_logs or outline(change.old) == outline(change.new)
+
+
+def hides_state(state: Snapshot) -> bool:
+    """An iterator that waits in a variable may be advanced unseen."""
+    return any(not getattr(iterator.old, "gi_running", False) for iterator in state.iterators)

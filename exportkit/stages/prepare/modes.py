@@ -1,0 +1,50 @@
+"""Submodules that are in train mode inside a model that is in eval mode, which may or may not be on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from exportkit.calls import Entry
+from exportkit.errors import PrepareError, listing
+from exportkit.stages.prepare import wrappers
+from exportkit.stages.prepare.recording import same_terms
+from exportkit.stages.prepare.view import Variation, View
+
+MODES = ("eval", "keep")
+
+
+def _matter(view: View, entries: Sequence[Entry], modules: Sequence[nn.Module]) -> bool:
+    def train() -> None:
+        for module in modules:
+            vars(module)["training"] = True
+
+    for entry in entries:
+        view.check_runs(entry, example := entry.examples[0])
+        with view.eager():
+            as_eval = view.record(entry, example, Variation())
+        try:
+            with view.eager():
+                as_given = view.record(entry, example, Variation(edit_model=train))
+        except Exception:  # it cannot have been meant to run so
+            continue
+        if not same_terms(as_eval, as_given):
+            return True
+    return False
+
+
+def refuse_mixed_modes(view: View, entries: Sequence[Entry]) -> None:
+    *_, core = wrappers.layers(view.model)
+    if core.training or not view.was_training or not _matter(view, entries, view.was_training):
+        return
+    usual = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention, nn.RNNBase)
+    named = [module for module in view.was_training if isinstance(module, usual)] or view.was_training
+    paths = {module: view.paths[path] for path, module in nn.Module.named_modules(view.model)}
+    raise PrepareError(
+        "The model is in eval mode, but these parts are in train mode and compute something else there: "
+        + listing(f"`{paths[module]}` ({type(module).__name__})" for module in named)
+        + ".",
+        fix='to turn them off, call model.eval() or pass modes="eval"; '
+        'to keep them on, as for Monte Carlo dropout, pass modes="keep".',
+    )
