@@ -143,10 +143,10 @@ def bind(
                 f"Example {number} differs from example 1 in more than sizes and values: {error.message}",
                 fix="one file has one call structure; export each form on its own.",
             ) from None
-        for (path, known), tensor in zip(leaves, tensors, strict=True):
+        for (label, known), tensor in zip(leaves, tensors, strict=True):
             if (known.dtype, known.ndim) != (tensor.dtype, tensor.ndim):
                 raise InputError(
-                    f"`{path}` is {known.dtype} with {known.ndim} dims in example 1, "
+                    f"`{label}` is {known.dtype} with {known.ndim} dims in example 1, "
                     f"and {tensor.dtype} with {tensor.ndim} dims in example {number}."
                 )
         copies = {id(tensor): _host_copy(tensor, path) for tensor, path in zip(tensors, paths, strict=True)}

@@ -1,10 +1,13 @@
 import os
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from support import BACKENDS
+
+sys.modules["openvino_telemetry"] = None  # importing OpenVINO would report to its makers
 
 
 def pytest_configure(config):

@@ -66,7 +66,7 @@ def test_auto_passes_over_a_wrong_backend(monkeypatch, tmp_path):
 def test_auto_never_overwrites_a_file_that_was_not_named(tmp_path):
     for suffix in (".onnx", ".pt", ".pt2"):
         (tmp_path / f"m{suffix}").write_text("a checkpoint")
-    with pytest.raises(exportkit.InputError, match="would be lost"):
+    with pytest.raises(exportkit.ArtifactError, match="would be lost"):
         exportkit.export(mlp(), *rows(2), backend="auto", path=tmp_path / "m")
     assert {file.read_text() for file in tmp_path.iterdir()} == {"a checkpoint"}
 

@@ -168,3 +168,60 @@ def test_damaged_file(content, message, tmp_path):
     (tmp_path / "w.pt").write_bytes(content)
     with pytest.raises(exportkit.CheckpointError, match=message):
         exportkit.load_weights(mlp(), tmp_path / "w.pt")
+
+
+class Normalised(nn.Linear):
+    """Derives a table after each load, and upgrades the weights of version 1."""
+
+    _version = 2
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_load_state_dict_post_hook(lambda layer, _: setattr(layer, "unit", layer.weight.detach().sign()))
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[prefix + "weight"] = state[prefix + "weight"].T
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("saved_by", [Normalised, lambda: nn.Linear(4, 4)])
+def test_load_hooks_and_versions_act_as_in_torch(saved_by, tmp_path):
+    source, control = saved_by(), Normalised()
+    control.load_state_dict(source.state_dict())
+    torch.save({"model": nn.DataParallel(source).state_dict()}, tmp_path / "c.pt")
+    loaded = exportkit.load_weights(Normalised(), tmp_path / "c.pt")
+    assert torch.equal(loaded.weight, control.weight) and torch.equal(loaded.unit, control.unit)
+
+
+@pytest.mark.parametrize(
+    ("weight", "reason"),
+    [
+        (torch.ones(1, 2, dtype=torch.int8), "quantised"),
+        (torch.full((1, 2), 1e6), "overflows"),
+        (torch.full((1, 2), 1e-9), "underflows"),
+    ],
+)
+def test_lossy_cast_is_refused(weight, reason):
+    model = nn.Linear(2, 1, bias=False).half()
+    before = model.weight.clone()
+    with pytest.raises(exportkit.CheckpointError, match=reason):
+        exportkit.load_weights(model, {"weight": weight})
+    assert torch.equal(model.weight, before)
+
+
+def test_rounding_is_told():
+    with pytest.warns(UserWarning, match="rounded"):
+        exportkit.load_weights(nn.Linear(2, 2).half(), nn.Linear(2, 2).state_dict())
+
+
+def test_folder_of_several_checkpoints_needs_a_choice(tmp_path):
+    for name in ("best.pth", "epoch1.pt"):
+        torch.save(nn.Linear(2, 2).state_dict(), tmp_path / name)
+    with pytest.raises(exportkit.CheckpointError, match="best.pth.*epoch1.pt"):
+        exportkit.load_weights(nn.Linear(2, 2), tmp_path)
+
+
+def test_key_may_be_a_number():
+    folds = {fold: nn.Linear(2, 2).state_dict() for fold in (0, 1)}
+    assert torch.equal(exportkit.load_weights(nn.Linear(2, 2), folds, key=1).weight, folds[1]["weight"])

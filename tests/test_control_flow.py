@@ -152,17 +152,14 @@ def test_question_about_weights_is_answered_at_export():
     assert not any("ways" in note for note in check(model, rows(2), rows(5))[0].report.changed)
 
 
-def test_python_counter_in_a_loop_fixes_the_size_rather_than_lie():
+def test_python_counter_in_a_loop_is_carried():
     def mean(self, x):
         count = total = 0
         for row in x:
             count, total = count + 1, total + row
         return total / count
 
-    artifact = exportkit.export(Net(mean), torch.ones(3, 6), verify=False)
-    assert_same(artifact(torch.ones(3, 6)), torch.ones(6))
-    with pytest.raises(exportkit.InputError, match="valid only for"):
-        artifact(torch.ones(5, 6))
+    check(Net(mean), rows(3), rows(1, 5, 70))
 
 
 def test_too_many_paths_are_refused_with_the_line_and_a_rewrite():

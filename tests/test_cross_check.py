@@ -211,7 +211,7 @@ def test_ill_conditioned_model_and_near_ties_are_no_false_alarm():
         lambda s, x: (F.linear(x, s.w) + 3000).tanh() + F.linear(x + 100, s.w) - F.linear(x * 0 + 100, s.w), w=weight
     )
     report = exportkit.export(cancelling, torch.randn(2, 512), backend=tampered(lambda y, x: [y[0] + 2e-3])).report
-    assert any("rounding noise" in check.detail for check in report.checks)
+    assert any("rounding error" in check.detail for check in report.checks)
     tied = Net(
         lambda s, x: (
             (scores := F.linear(x, s.w).softmax(1).sum(1, keepdim=True) * (x * 0 + 1) + x.sin() * 1e-8).argmax(1)[

@@ -82,6 +82,7 @@ def test_fragile_layer_stays_in_float():
 
 def test_file_beyond_the_budget_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(int8, "_AIM", 1e9)
+    monkeypatch.setattr(int8, "_MADE_UP_AIM", 1e9)
     with pytest.raises(exportkit.VerifyError, match="not accurate enough"):
         exportkit.export(fragile(), examples=wide((32,), (32,)), precision="int8", path=tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())

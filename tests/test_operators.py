@@ -146,3 +146,12 @@ def test_as_strided_reads_the_traced_memory_order():
         return y.as_strided((y.shape[0] - 1, 2, y.shape[1], 6), (y.stride(0), *y.stride()))
 
     check(Net(overlapping), sequences((2, 5), (3, 7)), sequences((4, 3), (2, 9)))
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (1, 2, 0)])
+@pytest.mark.parametrize(
+    ("given", "computed"), [(torch.half, torch.half), (torch.bfloat16, torch.bfloat16), (torch.half, torch.float)]
+)
+def test_product_of_a_transposed_and_cast_input_loads(order, given, computed):
+    model, x = Net(lambda s, x: s.a(x.permute(order).to(computed))).to(computed), torch.randn(6, 6, 6).to(given)
+    assert_same(exportkit.export(model, x)(x), model(x), 2e-2)

@@ -17,7 +17,7 @@ def error(got, want):
 
 @pytest.mark.parametrize(("name", "precision"), CASES)
 def test_weights_are_half_and_the_edges_are_not(name, precision):
-    model, x = torch.nn.Sequential(convnet(), mlp(3, 4000)), torch.randn(5, 3, 8, 8)
+    model, x = torch.nn.Sequential(convnet(), mlp(3, 4000)), torch.randn(5, 3, 3, 3) * 9
     captured = exportkit.capture(model, x[:2])
     full, half = (exportkit.export(captured, backend=name, precision=wanted) for wanted in (None, precision))
     assert 0 < error(half(x), model(x)) < {"fp16": 5e-3, "bf16": 3e-2}[precision]

@@ -92,3 +92,17 @@ def test_bad_files(tmp_path):
         exportkit.unpin(source, tmp_path / "new.pt")
     with pytest.raises(exportkit.InputError, match="is the source"):
         exportkit.unpin(source, source)
+
+
+class AsksForItsDevice(torch.nn.Module):
+    def forward(self, x):
+        if x.device == torch.device("cuda:0"):
+            return x * 2
+        return x + 0
+
+
+def test_test_on_the_device_is_not_rewritten(tmp_path):
+    jit.save(jit.script(AsksForItsDevice()), tmp_path / "old.pt")
+    with pytest.raises(exportkit.ExportError, match="device"):
+        exportkit.unpin(tmp_path / "old.pt", tmp_path / "new.pt", torch.ones(2))
+    assert not (tmp_path / "new.pt").exists()

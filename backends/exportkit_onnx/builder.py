@@ -56,6 +56,8 @@ class Value:
             return self.builder.constant(self.const.to(dtype))
         cast = self.builder.op("Cast", self, to=dtypes.TO_ONNX[dtype], dtype=dtype)
         cast.shape = self.shape
+        if self.name in self.builder.batch_transposed:
+            self.builder.batch_transposed[cast.name] = True
         return cast
 
     def size(self, dim: int) -> Any:
@@ -97,6 +99,7 @@ class Builder:
         self.prefix = ""  # for the names of new nodes
         self.result: Any = None  # what the operator being translated returns, as fake tensors
         self.unexpanded: dict[str, Value] = {}  # for a result of `expand`, its source
+        self.batch_transposed: dict[str, bool] = {}  # by a value that moves dim 0 back: whether it meets a Cast
         self._small: dict[Any, str] = {}
         self._vectors: dict[str, Value] = {}
         self._numbers = itertools.count()
@@ -204,6 +207,15 @@ class Builder:
 
     # Steps that many translations share.
 
+    def MatMul(self, a: Value, b: Value) -> Value:
+        """onnxruntime crashes on a Transpose of dim 0, a Cast and a MatMul in a row. A further dim hides the pattern."""
+        risky = [x for x in (a, b) if self.batch_transposed.get(x.name)]
+        if not risky or any(x.shape is None for x in risky):
+            return self.op("MatMul", a, b)
+        product = self.op("MatMul", *(self.unsqueeze(x, 0) if x in risky else x for x in (a, b)))
+        grows = max(x.ndim for x in risky) >= max(len(x.shape or ()) for x in (a, b))
+        return self.op("Squeeze", product, [0]) if grows else product
+
     def reshape(self, x: Value, shape: Any) -> Value:
         return self.op("Reshape", x, shape, allowzero=1)
 
@@ -212,6 +224,8 @@ class Builder:
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
         moved = x if list(order) == sorted(order) else self.op("Transpose", x, perm=list(order))
+        if len(order) > 2 and order[0] == 1:
+            self.batch_transposed[moved.name] = x.dtype in (torch.float16, torch.bfloat16)
         return moved if x.shape is None else moved.shaped([x.shape[dim] for dim in order])
 
     def swap(self, x: Value, first: int, second: int, ndim: int | None = None) -> Value:

@@ -47,7 +47,7 @@ def _name(node: Node) -> str:
 
 def _needs_small_values(node: Node) -> bool:
     """Whether they reach an output or a magnifier before a layer drowns them."""
-    pending, seen = [node], set()
+    pending, seen = [node], {node}
     while pending:
         for user in pending.pop().users.keys() - seen:
             seen.add(user)

@@ -1,7 +1,7 @@
 """The program's assertions, in a format that has none.
 
 Each has a small node that fails in onnxruntime, with the node's name as the message. Optimisers and other runtimes
-remove or forgive such nodes, so a failed assertion also widens a dim of a real output that is then squeezed.
+remove or forgive such nodes, so a failed assertion also expands a real output to a shape that it cannot take.
 """
 
 from __future__ import annotations
@@ -50,9 +50,11 @@ class Guards:
 
     def _gated(self, value: Value) -> Value:
         """Optimisers drop a Reshape that keeps the shape, but they keep these steps, as they cannot know the dim."""
-        builder, copies = self.builder, functools.reduce(operator.add, self.pending) + 1
-        shape = builder.Concat(copies, builder.Shape(value), axis=0)
-        return builder.Squeeze(builder.Expand(builder.unsqueeze(value, 0), shape), [0])
+        builder = self.builder
+        widened, shape = builder.unsqueeze(value, 0), builder.Concat([1], builder.Shape(value), axis=0)
+        # onnxruntime starts with the operand that was written last, so a check fails before the model's own nodes do.
+        failures = functools.reduce(operator.add, self.pending) * 2
+        return builder.Squeeze(builder.Expand(widened, shape + failures), [0])
 
     def _gate_operand(self, output: Value) -> bool:
         """The gate copies its value, so for a large output it goes before the last step."""

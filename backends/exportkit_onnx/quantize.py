@@ -13,6 +13,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from exportkit.plugin import Int8Scheme, LowerError
+from exportkit_onnx.builder import END
 from exportkit_onnx.model import graphs_in, subgraphs_of
 from exportkit_onnx.translator import Int8Marks
 
@@ -59,7 +60,26 @@ def quantize(model: onnx.ModelProto, weights: dict[str, torch.Tensor], marks: In
     graph.ClearField("initializer")
     for name in (name for node in graph.node for name in node.output):
         weights.pop(name, None)  # a bias is now computed, under its old name
+    if any(node.op_type == "Conv" for node in graph.node):
+        _hide_sizes(graph, weights)
     _sort(graph)
+
+
+def _hide_sizes(graph: onnx.GraphProto, weights: dict[str, torch.Tensor]) -> None:
+    """OpenVINO reads a size that it can follow from an int8 convolution's result instead, and then miscomputes that
+    convolution. It cannot follow one through a Max."""
+
+    def constant(value: int) -> str:
+        weights[name := f"/size_bound_{value}"] = torch.tensor([value])
+        return name
+
+    for node in [node for node in graph.node if node.op_type == "Shape"]:
+        bounds, (result,) = {attribute.name: attribute.i for attribute in node.attribute}, node.output
+        node.ClearField("attribute")
+        node.output[0], hidden = f"{node.name}/all", f"{node.name}/hidden"
+        start, end = constant(bounds.get("start", 0)), constant(bounds.get("end", END))
+        graph.node.append(helper.make_node("Max", [node.output[0], constant(0)], [hidden], f"{node.name}/Max"))
+        graph.node.append(helper.make_node("Slice", [hidden, start, end], [result], f"{node.name}/Slice"))
 
 
 def _sort(graph: onnx.GraphProto) -> None:

@@ -110,8 +110,11 @@ class Assumptions:
 
     def formula(self, value: Any) -> conditions.Expr | None:
         """For a symbolic number that follows from the inputs' sizes alone."""
+        # Before replacements: what one branch has learnt of a value need not hold in the others.
+        if not isinstance(value, SYMBOLIC) or any(map(self.env.is_unbacked_symint, value.node._expr.free_symbols)):
+            return None
         try:
-            return to_condition(value.node.expr, self.symbols) if isinstance(value, SYMBOLIC) else None
+            return to_condition(value.node.expr, self.symbols)
         except KeyError:
             return None
 

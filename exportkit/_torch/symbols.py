@@ -162,10 +162,19 @@ def assume(condition: Any) -> None:
 
 
 def data_dependent_sizes(node: Node) -> dict[Any, list[Any]]:
-    """The symbols that a node introduces, each with the indices that lead to it: result index, then dim."""
-    found: dict[Any, list[Any]] = {}
+    """The symbols that a node gives, each with the indices that lead to it: result index, then dim."""
+    value = node.meta.get("val")
     if getattr(node.target, "__name__", "").startswith("named_size"):
-        return {node.meta["val"].node._expr: []}
+        return {value.node._expr: []}
+    # torch lists no binding for a symbol that it has found equal to another size, which is an assumption to check.
+    sizes = (
+        [(size, [dim]) for dim, size in enumerate(value.shape)] if isinstance(value, torch.Tensor) else [(value, [])]
+    )
+    found = {
+        size.node._expr: path
+        for size, path in sizes
+        if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol and size.node._expr.name.startswith("u")
+    }
     for symbol, path in (node.meta.get("unbacked_bindings") or {}).items():
         if all(hasattr(step, "idx") or getattr(step, "name", "") == "size" for step in path):
             found[symbol] = [step.idx for step in path if hasattr(step, "idx")]

@@ -50,8 +50,8 @@ class MethodCall:
                 signature.arguments, (key for key in kwargs if key not in signature.positional), "kwargs"
             )
         tensors: list[torch.Tensor] = []
-        for name, spec in self.specs.items():
-            structure.collect(spec, given.pop(name), str(name), tensors)
+        for key, spec in self.specs.items():
+            structure.collect(spec, given.pop(key), str(key), tensors)
         for name, value in given.items():
             if name not in signature.defaults or signature.defaults[name] != structure.flatten(value, name)[1]:
                 raise InputError(f"`{name}` was not part of the export.", fix="export again with it in the example.")

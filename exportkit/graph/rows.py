@@ -43,8 +43,12 @@ _BY_SHAPE = _MOVES | _names(
 )
 _FACTORIES = _names("zeros ones full empty rand randn randint")
 _FROM_TABLES = {"embedding": "weight", "index_select": "self", "bucketize": "boundaries", "gather": "self"}
-_LEADING_BATCH = ("conv", "max_pool", "avg_pool", "adaptive_", "upsample_", "_upsample_", "grid_sampler", "group_norm")
-_LEADING_BATCH += ("instance_norm", "pixel_", "channel_shuffle", "im2col", "col2im", "affine_grid", "stft", "istft")
+_LEADING_BATCH = tuple(
+    """
+    conv max_pool avg_pool adaptive_ upsample_ _upsample_ grid_sampler group_norm instance_norm pixel_ channel_shuffle
+    im2col col2im affine_grid stft istft
+    """.split()
+)
 _ON_MATRICES = ("scaled_dot_product_attention", "tril", "triu", "linalg_inv", "linalg_det", "linalg_solve", "inverse")
 _ALONG_THE_BATCH = _names("cat concat concatenate chunk split split_with_sizes slice narrow repeat_interleave")
 
@@ -160,31 +164,18 @@ class _Tracker:
         rows = {operand: place for operand, place in used.items() if isinstance(place, Rows)}
         if found is None:
             is_apart = not any(map(self._mentions, _sizes(value))) and all(p.holds == "the same" for p in rows.values())
-            return (
-                None
-                if is_apart and (not used or name in ("select", "slice")) and SIZE not in used.values()
-                else Mixed(node)
-            )
+            takes_one = not used or name in ("select", "slice")
+            return None if is_apart and takes_one and SIZE not in used.values() else Mixed(node)
         dim, factor = found
         is_factory = name in _FACTORIES or name.startswith("new_") or name.endswith("_like")
         takes_sizes = is_factory or name in _RESHAPES | _MOVES | _ALONG_THE_BATCH | {"repeat", "tile", "arange"}
-        if SIZE in used.values() and (
-            not takes_sizes
-            or any(
-                used.get(v) is SIZE
-                for k, v in arguments(node).items()
-                if k in ("fill_value", "high", "low") and isinstance(v, Node)
-            )
-        ):
+        if SIZE in used.values() and not (takes_sizes and all(used.get(v) is not SIZE for v in _fills(node))):
             return Mixed(node)
         if not rows:
             if node.target is torch.ops.aten.arange.default and factor == 1:
                 return Rows(dim, 1, "its number")
-            if (
-                is_factory
-                or name in ("expand", "expand_as", "broadcast_to")
-                or (name in ("repeat", "tile") and factor == 1)
-            ):
+            repeats_once = name in ("repeat", "tile") and factor == 1
+            if is_factory or repeats_once or name in ("expand", "expand_as", "broadcast_to"):
                 return Rows(dim, factor, "the same")
             return Rows(dim, factor, "data") if name in ("repeat", "tile") else Mixed(node)
         inners = {self._inner(node, name, operand, place, rows, value) for operand, place in rows.items()}
@@ -193,7 +184,7 @@ class _Tracker:
         if None in inners or len(inners) > 1 or (inners and _quotient(factor, next(iter(inners))) is None):
             return Mixed(node)
         if "its number" in kinds and name not in ("index", "index_put"):
-            return Rows(dim, *inners, "its number") if name in _RESHAPES | _MOVES | {"slice"} else Mixed(node)
+            return Rows(dim, inners.pop(), "its number") if name in _RESHAPES | _MOVES | {"slice"} else Mixed(node)
         is_uniform = kinds == {"the same"} and (factor == 1 or name in _RESHAPES | _MOVES)
         return Rows(dim, next(iter(inners), factor), "the same" if is_uniform else "data")
 
@@ -239,12 +230,15 @@ def _indexes_by_row(named: dict[str, Any], rows: dict[Node, Rows]) -> bool:
     at_batch = by_dim[source.dim] if source.dim < len(by_dim) else None
     if at_batch is None:
         return not any(index in rows for index in by_dim)
-    is_mask = at_batch.meta["val"].dtype == torch.bool
-    return (
-        (is_mask and not numbers and not named["values"].meta["val"].ndim)
-        if is_mask and "values" in named
-        else numbers == [at_batch] and by_dim.count(at_batch) == 1
-    )
+    if at_batch.meta["val"].dtype == torch.bool and "values" in named:
+        return not numbers and not named["values"].meta["val"].ndim
+    return numbers == [at_batch] and by_dim.count(at_batch) == 1
+
+
+def _fills(node: Node) -> list[Node]:
+    """The operands that become a factory's values rather than its shape."""
+    named = arguments(node)
+    return [named[key] for key in ("fill_value", "high", "low") if isinstance(named.get(key), Node)]
 
 
 def _covered(index: Node | None) -> int:

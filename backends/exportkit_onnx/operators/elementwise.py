@@ -87,7 +87,6 @@ emits(both("signbit"))(lambda g, x: (x < 0) | (1 / x < 0) if x.dtype.is_floating
 emits("silu")(lambda g, x: x * g.Sigmoid(x))
 emits("hardsigmoid")(lambda g, x: g.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 emits("hardswish")(lambda g, x: x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5))
-emits("relu6")(lambda g, x: clamp(g, x, 0, 6))
 emits("leaky_relu")(
     lambda g, x, slope: g.LeakyRelu(x, alpha=float(slope)) if x.dtype != torch.float64 else NotImplemented
 )
@@ -214,6 +213,9 @@ def clamp(g: Builder, x: Value, low: Any, high: Any) -> Value:
         return g.Clip(x, low, high)
     x = x if low is None else integers.larger(g, x, low)
     return x if high is None else integers.smaller(g, x, high)
+
+
+emits("relu6")(lambda g, x: clamp(g, x, 0, 6))
 
 
 @emits("where.self where.ScalarSelf where.ScalarOther where.Scalar prims::where")

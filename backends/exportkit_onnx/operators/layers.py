@@ -16,6 +16,7 @@ from exportkit_onnx.registry import emits
 
 _LONG_NORM = 1 << 18  # terms; up to here the fused operators are accurate
 
+
 emits("matmul mm.default bmm.default mv dot")(
     lambda g, a, b: g.MatMul(a, b) if 0 not in (*a.shape, *b.shape) else _no_terms(g, a, b)
 )
@@ -121,9 +122,9 @@ def rms_norm(g: Builder, x: Value, shape: list[Any], weight: Value | None, epsil
 def group_norm(
     g: Builder, x: Value, groups: int, weight: Value | None, bias: Value | None, epsilon: float, *_: Any
 ) -> Value:
-    grouped = g.reshape(x, [x.size(0), groups, math.prod(x.sizes()[2:]) * (x.size(1) // groups)]).shaped(
-        [x.shape[0], groups, "rest"]
-    )
+    channels = x.size(1) // groups if isinstance(x.size(1), int) else g.Div(x.size(1), groups)
+    grouped = g.reshape(x, [x.size(0), groups, math.prod(x.sizes()[2:]) * channels])
+    grouped = grouped.shaped([x.shape[0], groups, "rest"])
     if x.dtype == torch.float64 or is_long(x, range(1, x.ndim), _LONG_NORM * groups):
         normal = _standardised(g, grouped, [2], epsilon)
     else:

@@ -36,9 +36,11 @@ def _touched(region: Region) -> dict[str, Touch]:
 
 def _is_irrelevant(coverages: Sequence[Coverage], touches: Collection[Touch], draws: bool) -> bool:
     def variation(unknown: Unknown) -> Variation:
-        return Variation(
-            lambda: [touch.assign(unknown) for touch in touches], draws=unknown if draws else None, checked=known
-        )
+        def edit() -> None:
+            for touch in touches:
+                touch.assign(unknown)
+
+        return Variation(edit, draws=unknown if draws else None, checked=known)
 
     ways = (way for coverage in coverages for way in invariance.ways(coverage))
     return all(holds_for_all(lambda unknown, is_same=way: is_same(variation(unknown))) for way in ways)  # type: ignore[misc]

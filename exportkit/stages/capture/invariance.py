@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,18 +29,21 @@ def ways(coverage: Coverage) -> Iterator[Way]:
 
 def _eager(coverage: Coverage, region: Region) -> Way:
     """With no choice on values, one eager call shows the whole computation, and is much faster than a trace."""
-    view, recorded = coverage.tracer.view, []
+    view = coverage.tracer.view
 
     def record(variation: Variation) -> list[Any]:
         with view.eager():
             return view.record(coverage.entry, region.example, variation)
 
+    @functools.cache
+    def plain() -> list[Any]:
+        view.check_runs(coverage.entry, region.example)
+        return record(Variation())
+
     def is_same(variation: Variation) -> bool:
-        if not recorded:
-            view.check_runs(coverage.entry, region.example)
-            recorded.append(record(Variation()))
+        wanted = plain()
         try:
-            return same_terms(record(variation), recorded[0])
+            return same_terms(record(variation), wanted)
         except Exception:
             return False
 

@@ -52,13 +52,9 @@ def outline(value: Any, symbols: Mapping[Any, Any] | None = None) -> list[Any]:
             return leaf.node.expr.xreplace(symbols or {})
         if isinstance(leaf, torch.nn.Module):
             return id(leaf)
-        return (
-            leaf
-            if isinstance(leaf, (int, float, str, bytes))
-            else torch.Tensor
-            if torch.is_tensor(leaf)
-            else type(leaf)
-        )
+        if isinstance(leaf, torch.Tensor):
+            return torch.Tensor
+        return leaf if isinstance(leaf, (int, float, str, bytes)) else type(leaf)
 
     return list(map(part, leaves_of(value)))
 

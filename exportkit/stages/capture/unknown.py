@@ -55,7 +55,7 @@ class Unknown(torch.Tensor):
         return bool(self)
 
     __format__ = __repr__
-    __call__ = __next__ = __getitem__ = __setitem__ = __delitem__ = __round__ = item = tolist = _absorb
+    __call__ = __next__ = __getitem__ = __setitem__ = __delitem__ = __round__ = item = tolist = _absorb  # type: ignore[assignment]
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __iadd__ = _absorb  # type: ignore[assignment]
     __int__ = __float__ = __index__ = __len__ = __iter__ = __array__ = numpy = _refuse
     __hash__ = object.__hash__

@@ -156,7 +156,7 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
     made: dict[Any, Node] = {}
     bindings = {
         symbol: (node, path)
-        for node in _outside_blocks(graph)
+        for node in reversed(list(_outside_blocks(graph)))  # the first to give a symbol stands
         for symbol, path in _torch.data_dependent_sizes(node).items()
         if not isinstance(node.meta["val"], torch.SymBool)  # a decision on one is a marker already
     }
@@ -171,7 +171,8 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
         made.update({} if path else {symbols[symbol]: node})
         sources.append(node)
 
-    for end, assumed in zip(ends, segments, strict=True):
+    for start, end, assumed in zip([sources[-1], *ends], ends, segments, strict=False):
+        last = end.prev
         for expr in assumed:
             with graph.inserting_before(end):
                 for symbol in sorted(expr.free_symbols & bindings.keys() - symbols.keys(), key=str):
@@ -183,3 +184,6 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
                 if isinstance(test := emit_condition(graph, condition, sources, made), Node):
                     message = f"exportkit: this input breaks an assumption about a size inside the model: {expr}"
                     emit(graph, None, aten._assert_scalar.default, test, message, val=None)
+        # As early as can be, so that a check fails before the operator that relies on it.
+        for node in [node for node in graph.nodes if last < node < end] if assumed else ():
+            max([start, *node.all_input_nodes]).append(node)

@@ -36,7 +36,7 @@ _LAYERS = set(
     upsample_nearest2d upsample_bilinear2d reshape_as contiguous
     """.split()
 )
-_LOCAL_BUDGET = 0.75 * budget.LOCAL_LIMIT  # relative to each channel's spread
+_LOCAL_BUDGET = 0.6 * budget.LOCAL_LIMIT  # relative to each channel's spread
 _BOUNDING = (
     "div",
     "true_divide",

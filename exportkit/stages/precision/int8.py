@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from exportkit.stages.verify import budget
 from exportkit.stages.verify.probe import Probe
 
 _AIM = 0.75  # of the budget; the rest is left for inputs that the search has not seen
+_MADE_UP_AIM = 0.9  # on synthetic probes, which are further from the calibration than such inputs are
 _HELD_OUT_EVERY, _MAX_TRIAL_CALLS, _MAX_RANKING_CALLS = 4, 8, 2
 _LEAST_WORK = 0.1  # below this share of the multiplications, a file is int8 in name only
 
@@ -35,16 +36,15 @@ class _Search:
         made_up = [probe for probe in probes if not probe.is_example and not probe.other_structure]
         held_out = examples[::-_HELD_OUT_EVERY] if len(examples) > 1 else made_up[:1]
         known = [probe.first_inputs(program) for probe in (*examples, *made_up) if probe not in held_out]
-        self.probes = [
-            *list(dict.fromkeys([*held_out, *examples]))[:_MAX_TRIAL_CALLS],
-            *(p for p in made_up if p not in held_out),
-        ]
-        self.calls = [probe.first_inputs(program) for probe in self.probes]
+        real = list(dict.fromkeys([*held_out, *examples]))
+        self.probes = [*real[:_MAX_TRIAL_CALLS], *(probe for probe in made_up if probe not in held_out)]
+        self.untried = real[_MAX_TRIAL_CALLS:]
         spreads = calibrate(graph, program.weights, known, int8_layers.channel_dims(graph))
         self.ranges = int8_layers.ranges_of(spreads)
         self.layers = int8_layers.find_layers(program, graph, spreads, scheme)
 
-    def _outputs(self, layers: Sequence[Layer]) -> list[list[Tensor]]:
+    def _shares(self, layers: Sequence[Layer], probes: Sequence[Probe]) -> Iterator[float]:
+        """For each probe, the share of the budget that those layers use in int8."""
         owners = {node: layer for layer in layers for node in layer.nodes}
         tensors = around_convolutions(layers, self.ranges)[1]
 
@@ -52,15 +52,18 @@ class _Search:
             result = owners[node].imitate(node, args, kwargs) if node in owners else node.target(*args, **kwargs)
             return rounded(result, self.ranges[node], self.scheme) if node in tensors else result
 
-        return [interpreter.run(self.graph, self.program.weights, call, call=step) for call in self.calls]
+        for probe in probes:
+            outputs = interpreter.run(self.graph, self.program.weights, probe.first_inputs(self.program), call=step)
+            steady = probe.steady(outputs[: len(probe.signature.returned)])
+            yield max(map(budget.share_used, steady, probe.targets), default=0.0)
+
+    def _first_miss(self, layers: Sequence[Layer], probes: Sequence[Probe]) -> Probe | None:
+        shares = zip(probes, self._shares(layers, probes), strict=True)
+        return next((probe for probe, share in shares if share > (_AIM if probe.is_example else _MADE_UP_AIM)), None)
 
     def error(self, layers: Sequence[Layer]) -> float:
         """As a share of the budget, on the worst probe."""
-        return max(
-            budget.share_used(got, target)
-            for probe, outputs in zip(self.probes, self._outputs(layers), strict=True)
-            for got, target in zip(probe.steady(outputs[: len(probe.signature.returned)]), probe.targets, strict=False)
-        )
+        return max(self._shares(layers, self.probes))
 
     def _harm(self, probe: Probe) -> dict[Layer, float]:
         """Each layer's share of the outputs' squared error, to first order, all from one backward pass."""
@@ -99,15 +102,27 @@ class _Search:
             harm[layer] += 0.0 if dial.grad is None else float(dial.grad.square().sum().nan_to_num())
         return harm if any(harm.values()) else own
 
-    def choose(self) -> tuple[list[Layer], list[Layer], float]:
-        """The layers for int8, those for float32, and the error that results."""
-        if (error := self.error(self.layers)) <= _AIM:
-            return self.layers, [], error
+    @functools.cached_property
+    def _ranked(self) -> list[Layer]:
+        """The most harmful first, for the work that they save."""
         harms = [self._harm(probe) for probe in self.probes[:_MAX_RANKING_CALLS]]
-        ranked = sorted(self.layers, key=lambda layer: -sum(harm[layer] for harm in harms) / layer.work)
-        without = functools.cache(lambda count: self.error(ranked[count:]))
-        count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=lambda count: without(count) <= _AIM)
-        return ranked[count:], ranked[:count], without(count)
+        return sorted(self.layers, key=lambda layer: -sum(harm[layer] for harm in harms) / layer.work)
+
+    def choose(self) -> tuple[list[Layer], list[Layer]]:
+        """The layers for int8, and those for float32."""
+        chosen, count, unproven = self.layers, 0, [*self.probes, *self.untried]
+        while chosen and (missed := self._first_miss(chosen, unproven)):
+            self.probes = list(dict.fromkeys([missed, *self.probes]))
+            unproven = [probe for probe in self.untried if probe not in self.probes]
+            ranked = self._ranked
+            count = bisect.bisect_left(
+                range(len(ranked)),
+                True,
+                lo=count + 1,
+                key=lambda kept: not self._first_miss(ranked[kept:], self.probes),
+            )
+            chosen = ranked[count:]
+        return chosen, self._ranked[:count] if count else []
 
     def mark(self, layers: Sequence[Layer]) -> None:
         steps, tensors = around_convolutions(layers, self.ranges)
@@ -126,13 +141,14 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe]) -> list
         if not search.layers:
             message = f"{name} has no convolution or linear layer that could run in int8, outside branches and loops."
             raise PassError(message, fix="leave precision unset.")
-        chosen, kept, error = search.choose()
+        chosen, kept = search.choose()
         share = sum(layer.work for layer in chosen) / max(sum(layer.work for layer in search.layers), 1)
         if share < _LEAST_WORK:
             raise PassError(
                 f"{name} cannot run in int8 within the accuracy budget: {1 - share:.0%} of its work needs float32.",
                 fix='calibrate on more real examples, or use precision="fp16".',
             )
+        error = search.error(chosen)
         notes.append(f"{name}: {share:.0%} of the layers' multiplications run in int8, using {error:.2f} of the budget")
         if kept:
             names = (module_of(node) or operator_name(node) for layer in kept for node in layer.nodes)

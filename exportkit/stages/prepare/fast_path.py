@@ -25,7 +25,7 @@ def in_padded_encoders_only() -> Iterator[None]:
     def forward(
         self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
     ) -> Any:
-        if not _drops_padding(self, src, mask, src_key_padding_mask):
+        if not _drops_padding(self, src, mask, src_key_padding_mask) or _fails_mask_check(self, src_key_padding_mask):
             return plain(self, src, mask, src_key_padding_mask, is_causal)
         # Any function mode, ours too, would turn the path off.
         with patched(torch.backends.mha, "get_fastpath_enabled", is_enabled), _torch.without_function_modes():
@@ -41,6 +41,11 @@ def in_padded_encoders_only() -> Iterator[None]:
 def _drops_padding(encoder: Any, src: Tensor, mask: Any, padding: Any) -> bool:
     nests = getattr(encoder, "use_nested_tensor", False) and not encoder.layers[0].training
     return nests and src.ndim == 3 and mask is None and padding is not None
+
+
+def _fails_mask_check(encoder: Any, padding: Tensor) -> bool:
+    """A position is kept after a padded one."""
+    return getattr(encoder, "mask_check", True) and bool((padding.bool().int().diff() < 0).any())
 
 
 def substitutes() -> list[tuple[Any, str, Any]]:

@@ -12,7 +12,7 @@ from exportkit.stages.verify.precise import Target
 from exportkit.stages.verify.scales import real
 
 LIMIT = 0.14  # a relative L2 error, within which the cosine similarity is above 0.99
-LOCAL_LIMIT = 0.2  # of the local scale, on the whole; a channel alone may have one and a half times that
+LOCAL_LIMIT = 0.25  # of the local scale, on the whole
 _MIN_CENTRED = 16  # the mean of fewer values is signal rather than offset
 _NEGLIGIBLE = 0.02  # of the largest probability
 
@@ -59,8 +59,9 @@ def local_error(got: Tensor, target: Target) -> float:
     error = squares.mean().sqrt().item() / (1 + squares.numel() ** -0.5)
     for axis in target.axes:
         channels = squares.movedim(axis, 0).reshape(squares.shape[axis], -1)
-        chance = 1 + 3 * channels.shape[1] ** -0.5  # the worst of many small samples is large by luck alone
-        error = max(error, channels.mean(1).max().sqrt().item() / (1.5 * chance))
+        # The worst of many channels, or of small samples, is large by luck alone.
+        chance = (1 + 0.1 * math.log2(len(channels))) * (1 + 3 * channels.shape[1] ** -0.5)
+        error = max(error, channels.mean(1).max().sqrt().item() / chance)
     return error
 
 

@@ -89,7 +89,7 @@ class Checker:
 
     def _limit_of_the_graph(self, probe: Probe) -> str | None:
         """An extreme probe may break an assumption on sizes that only a run can check. A refusal is then right."""
-        if not (probe.wild or probe.tiny) or probe.method.signature.state:
+        if not (probe.wild or probe.tiny) or probe.signature.state:
             return None
         try:
             interpreter.run(self.program.methods[probe.entry.name].graph, self.program.weights, probe.calls[0])

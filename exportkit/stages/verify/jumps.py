@@ -119,7 +119,8 @@ def nudged(values: Any, epsilons: float, random: torch.Generator | None = None) 
 def _variants(node: Node, args: Any, kwargs: Any) -> list[Tensor]:
     random = torch.Generator().manual_seed(0)
     position = 1 if _name(node) == "grid_sampler" else 0
-    moved = [nudged(args[position], *way) for way in [(_NUDGE,), (-_NUDGE,), *[(_NUDGE, random)] * 4]]
+    moved = [nudged(args[position], step) for step in (_NUDGE, -_NUDGE)]
+    moved += [nudged(args[position], _NUDGE, random) for _ in range(4)]
     return [_tensors(node.target(*args[:position], x, *args[position + 1 :], **kwargs))[0] for x in moved]
 
 

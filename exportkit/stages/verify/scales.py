@@ -93,7 +93,8 @@ def noise_level(noise: Tensor, scale: Tensor, axes: Sequence[int]) -> Tensor:
         return noise
     relative = (noise / scale).nan_to_num_(0, 0, 0).clamp_(max=1)
     level = scale * relative.square().mean().sqrt()
-    for axis in axes or [None]:
+    channel_axes: Sequence[int | None] = [*axes] or [None]
+    for axis in channel_axes:
         level = level.maximum(_along(_spreads(_by_channel(noise, axis), 0.0), axis, noise.ndim))
     for dim in range(noise.ndim if noise.ndim > 1 else 0):  # a row or a token may be noisier than the rest
         others = [other for other in range(noise.ndim) if other != dim]

@@ -93,7 +93,8 @@ class Segments:
     def check(self, method: str, calls: Sequence[Tensors], cut: str, usual: Tensors | None) -> Finding:
         """Calls in a row. If they are extreme, `usual` is an ordinary one, which gives vanishing values a scale."""
         state = [self._program().state[name] for name in self._program().methods[method].signature.state]
-        usual, outputs = usual and [*usual, *state], []
+        usual = usual and [*usual, *state]
+        outputs: Tensors = []
         for call in calls:
             try:
                 finding = self._check(method, [*call, *state], cut, usual)
@@ -148,7 +149,7 @@ class _Replay:
     def _own(self, node: Node, args: Any, kwargs: Any) -> Any:
         result = precise.rounding_once(node, args, kwargs)
         if node in self._piece.jumping:
-            got = [self._found.get(end) for end in _results(node)]  # type: ignore[arg-type]
+            got = [self._found.get(end) for end in _results(node)]
             pairs = zip(got, _torch.tree_leaves(result), strict=True)
             differs = any(g is not None and not compare([g], [own]).agrees for g, own in pairs)
             if differs and jumps.is_right(node, args, kwargs, result, got):

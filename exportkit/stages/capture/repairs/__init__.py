@@ -16,6 +16,7 @@ from exportkit.stages.capture.repairs import (
     transformers_functions,
     untraced,
 )
+from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.lookups import Lookups
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
@@ -68,6 +69,7 @@ class Repairs:
             for repair in (
                 legacy.LegacyMethods(),
                 recurrent.RecurrentLayers(),
+                AttentionMasks(),
                 ComputedSizes(),
                 self._division,
                 self._numbers.applied(),
