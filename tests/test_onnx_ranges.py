@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import exportkit
+from exportkit.structure import tensors_of
 from support import Net, assert_same, natively, rows
 
 LONG = 1 << 21
@@ -144,3 +145,21 @@ def test_int8_file_with_a_class_token_is_right_in_openvino(token):
     artifact = exportkit.export(model, examples=examples, precision="int8")
     got = torch.from_numpy(_in_openvino(artifact.path)(x.numpy()))
     assert torch.cosine_similarity(got, model(x), -1).min() > 0.99
+
+
+RANKING = {
+    "argmax": lambda x: x.argmax(1),
+    "argmin of all": lambda x: x.argmin(),
+    "max": lambda x: x.max(1),
+    "sort": lambda x: x.sort(dim=1, stable=True),
+    "topk": lambda x: x.topk(3).values,
+}
+
+
+@pytest.mark.parametrize("name", RANKING)
+def test_nan_ranks_as_in_torch(name):
+    model, ((x,),) = Net(lambda s, x: RANKING[name](x)), rows(4)
+    artifact = exportkit.export(model, x)
+    x[0, 3] = x[1, 0] = x[1, 4] = torch.nan
+    x[0, 1] = x[2, 5] = torch.inf
+    torch.testing.assert_close(tensors_of(artifact(x)), tensors_of(model(x)), equal_nan=True)

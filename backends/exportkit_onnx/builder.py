@@ -208,7 +208,7 @@ class Builder:
     # Steps that many translations share.
 
     def MatMul(self, a: Value, b: Value) -> Value:
-        """onnxruntime crashes on a Transpose of dim 0, a Cast and a MatMul in a row. A further dim hides the pattern."""
+        """onnxruntime crashes on a Transpose of dim 0, a Cast and a MatMul in a row. Another dim hides that."""
         risky = [x for x in (a, b) if self.batch_transposed.get(x.name)]
         if not risky or any(x.shape is None for x in risky):
             return self.op("MatMul", a, b)

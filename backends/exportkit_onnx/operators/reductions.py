@@ -88,8 +88,14 @@ def _extreme(g: Builder, op_type: str, x: Value, axes: list[int], keep: Any) -> 
 
 def _position(g: Builder, op_type: str, x: Value, dim: int | None, keep: Any) -> Value:
     if dim is None or not x.ndim:
-        return g.reshape(g.op(op_type, g.reshape(x, [-1]), axis=0, keepdims=0), [1] * x.ndim if keep else [])
-    return g.op(op_type, x, axis=dim % x.ndim, keepdims=int(keep))
+        flat = g.reshape(x, [-1]).shaped(["all"])
+        return g.reshape(_position(g, op_type, flat, 0, False), [1] * x.ndim if keep else [])
+    settings = {"axis": dim % x.ndim, "keepdims": int(keep)}
+    found = g.op(op_type, x, **settings)
+    if not x.dtype.is_floating_point:
+        return found
+    first_nan = g.ArgMax(g.IsNaN(x).to(torch.float32), **settings)
+    return g.Where(g.IsNaN(reduce(g, "ReduceL1", x, [dim % x.ndim], keep)), first_nan, found)
 
 
 def mean_over(g: Builder, x: Value, axes: list[int], keep: Any) -> Value:
@@ -143,7 +149,11 @@ def cumsum(g: Builder, x: Value, dim: int, _: Any) -> Value:
 def topk(g: Builder, x: Value, count: Any, dim: int, largest: bool, _: Any = True) -> list[Value]:
     if not x.ndim:
         return [x, g.constant(0)]
-    return g.TopK(x, [count], axis=dim, largest=int(largest), outputs=2)
+    if not x.dtype.is_floating_point:
+        return g.TopK(x, [count], axis=dim, largest=int(largest), outputs=2)
+    keys = g.Where(g.IsNaN(x), g.constant(math.inf, x.dtype), g.Min(x, torch.finfo(x.dtype).max))  # NaN ranks highest
+    _, indices = g.TopK(keys, [count], axis=dim, largest=int(largest), outputs=2)
+    return [g.GatherElements(x, indices, axis=dim), indices]
 
 
 @emits("sort.default")

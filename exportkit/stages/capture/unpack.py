@@ -171,7 +171,7 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
         made.update({} if path else {symbols[symbol]: node})
         sources.append(node)
 
-    for start, end, assumed in zip([sources[-1], *ends], ends, segments, strict=False):
+    for start, end, assumed in zip([max(sources, default=next(iter(graph.nodes))), *ends], ends, segments, strict=False):
         last = end.prev
         for expr in assumed:
             with graph.inserting_before(end):
