@@ -17,6 +17,7 @@ from exportkit.errors import InputError, brief, suggestion
 if TYPE_CHECKING:
     import torch
 
+    from exportkit.artifact.manifest import Signature
     from exportkit.graph.program import Program
 
 Runner = Callable[[str, Sequence["torch.Tensor"]], Sequence["torch.Tensor"]]
@@ -43,6 +44,14 @@ class Int8Scheme:
     rounds_outputs: bool  # of convolutions, and of the sums between them
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What is known when a file is opened."""
+
+    signature: Signature | None = None  # of a method in it; None without a manifest
+    for_a_check: bool = False  # it will run a few times only, so memory matters more than speed
+
+
 class Backend(ABC):
     """Register a subclass in the entry-point group `exportkit.backends`."""
 
@@ -62,6 +71,16 @@ class Backend(ABC):
     @abstractmethod
     def load(self, path: Path, device: torch.device) -> Runner:
         """Open a native file on that very device, or raise."""
+
+    def open(self, path: Path, device: torch.device, opening: Opening) -> Runner:
+        """`load`, for a backend that has a use for `opening`."""
+        return self.load(path, device)
+
+    def try_device(self, device: torch.device) -> None:
+        """Raise if the runtime can run no file at all on this GPU."""
+        import torch
+
+        torch.ones(1, device=device).add(1).item()
 
     def recognizes(self, path: Path) -> bool:
         """Whether an existing file is of this format. An export replaces no other file, except its own predecessor."""

@@ -56,8 +56,9 @@ def _build(captured: Captured, target: Target) -> Artifact:
     temporary = None if target.path else tempfile.TemporaryDirectory(prefix="exportkit-")
     path = target.path or Path(temporary.name, "model" + backend.suffix)  # type: ignore[union-attr]
     report = captured.new_report(backend.name)
-    program = precisions.apply(target.precision, captured, backend, report)
     with commit.staging(path, backend.recognizes) as staged:
+        captured.on_host(staged.parent)
+        program = precisions.apply(target.precision, captured, backend, report)
         manifest, stand_in = lower(backend, program, staged, target.options, report)
         manifest.precision, manifest.modes = target.precision, captured.prepared.modes
         written = Written(program, backend, target.options, staged, manifest, stand_in)

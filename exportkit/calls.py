@@ -49,6 +49,7 @@ class Entry:
     paths: list[str]
     examples: list[list[torch.Tensor]]  # private copies, on the host
     extra_keywords: list[str]  # the arguments that go to `**kwargs`
+    devices: list[torch.device]  # where the user had the first example's tensors
     zeros: dict[str, str] = dataclasses.field(default_factory=dict)  # see `Signature.zeros`
 
     @functools.cached_property
@@ -62,18 +63,19 @@ class Entry:
         supply = (t.item() if spec.kind == "number" else t for t, (_, spec) in zip(tensors, self.places, strict=True))
         return {name: structure.refill(given[name], supply) for name in self.order}
 
+    def placed(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        """Copies on a device, but for those that the example has on the host beside others on a GPU, as lengths."""
+        is_mixed = any(place.type != "cpu" for place in self.devices)
+        places = [place if is_mixed and place.type == "cpu" else device for place in self.devices]
+        copies = {id(tensor): tensor.to(place, copy=True) for tensor, place in zip(tensors, places, strict=True)}
+        return [copies[id(tensor)] for tensor in tensors]
+
     def invoke(self, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
         leading = self.positional[: len(self.template.args)]
         return function(*(named[name] for name in leading), **{k: v for k, v in named.items() if k not in leading})
 
     def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         return self.invoke(function, self.filled(tensors))
-
-
-def cloned(tensors: Sequence[torch.Tensor], device: Any = None) -> list[torch.Tensor]:
-    """Copies, of which those are one object that were one."""
-    copies = {id(tensor): tensor.to(device or tensor.device, copy=True) for tensor in tensors}
-    return [copies[id(tensor)] for tensor in tensors]
 
 
 def _named(call: Call, signature: inspect.Signature, method: str) -> tuple[list[str], dict[str, Any]]:
@@ -157,6 +159,9 @@ def bind(
         if key not in first and isinstance(parameter.default, (bool, int, type(None)))
     }
     extra = [key for key in calls[0].kwargs if key not in signature.parameters]
-    entry = Entry(name, attribute, calls[0], list(first), arguments, positional, defaults, paths, examples, extra)
+    devices = [tensor.device for _, tensor in leaves]
+    entry = Entry(
+        name, attribute, calls[0], list(first), arguments, positional, defaults, paths, examples, extra, devices
+    )
     # The template is kept for its classes; it must not follow later changes to the user's containers.
     return dataclasses.replace(entry, template=entry.invoke(Call, structure.refill(first, iter(examples[0]))))

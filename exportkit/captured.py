@@ -4,17 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from pathlib import Path
 
 from torch.export import ExportedProgram
 
 from exportkit.artifact.report import Check, Report
 from exportkit.console import progress
-from exportkit.errors import ExportError, InputError, listing
-from exportkit.stages.capture.stage import capture_program
+from exportkit.errors import CaptureError, ExportError, InputError, listing
+from exportkit.graph import spill
+from exportkit.graph.program import Program
+from exportkit.stages.capture.stage import Capture, capture_program
 from exportkit.stages.passes import PASSES, run_pass
+from exportkit.stages.prepare.devices import HOST
 from exportkit.stages.prepare.stage import Prepared
 from exportkit.stages.prepare.staleness import ModelVersion
 from exportkit.stages.verify import probes, reference
+
+
+def _traced(prepared: Prepared, as_if_untraced: bool) -> Capture:
+    """A model's code for the CPU is the more portable, so its code for the GPU is traced only where that is needed."""
+    devices = list(dict.fromkeys([HOST, prepared.view.device]))
+    first, *others = reversed(devices) if as_if_untraced else devices
+    trace = functools.partial(capture_program, prepared.view, prepared.entries, prepared.free, as_if_untraced)
+    try:
+        return trace(first)
+    except CaptureError:
+        if not others:
+            raise
+    return trace(others[0])
 
 
 class Captured:
@@ -25,7 +42,8 @@ class Captured:
     def __init__(self, prepared: Prepared, as_if_untraced: bool = False) -> None:
         self._as_if_untraced = as_if_untraced
         self.prepared, self.view = prepared, prepared.view
-        self.traced = capture_program(prepared.view, prepared.entries, prepared.free, as_if_untraced)
+        self.traced = _traced(prepared, as_if_untraced)
+        self._on_host: Program | None = None
         progress("running passes")
         self.program = self.traced.program.copy()
         self._notes = {step.__name__: run_pass(step, self.program) for step in PASSES}
@@ -43,7 +61,12 @@ class Captured:
     def exported_program(self, method: str = "forward") -> ExportedProgram:
         """One method as a standard ExportedProgram, with flat inputs and outputs."""
         self.refuse_if_stale()
-        return self.program.exported_program(method)
+        return self.on_host().exported_program(method)
+
+    def on_host(self, scratch: Path | None = None) -> Program:
+        """The program as backends get it. Weights from a GPU lie in a file in the folder `scratch`."""
+        self._on_host = self._on_host or spill.on_host(self.program, scratch)
+        return self._on_host
 
     def new_report(self, backend: str) -> Report:
         view, methods = self.view, self.program.methods
@@ -55,7 +78,7 @@ class Captured:
         return Report(
             backend,
             erased=list(view.erased),
-            lifted=[*view.strays, *view.on_host.redirected, *self._notes["lift_devices"]],
+            lifted=[*view.strays, *view.redirected, *self._notes["lift_devices"]],
             changed=["train mode was exported as eval mode"] * bool(view.was_training) + self.traced.notes,
             shapes=shapes,
         )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import errno
+import functools
 import importlib.util
 import os
 import shutil
@@ -24,6 +26,7 @@ from exportkit.graph.program import Method, Program, inputs_of
 
 Opened = TypeVar("Opened")
 _READING = threading.Lock()  # torch.export.load keeps its reader in a global
+_LOWEST_CEILING = 65535  # of a CUDA grid
 _PER_NODE, _OVERHEAD = 8 << 10, 1 << 20  # generous bounds on an archive's bytes besides its weights
 
 
@@ -82,16 +85,45 @@ def place_weights(module: torch.nn.Module, place: Callable[[torch.Tensor], torch
                 table[name] = place(tensor)  # type: ignore[arg-type, assignment]
 
 
+def _is_ceiling(guard: conditions.Expr) -> bool:
+    """Such as the one that lets a GPU kernel index in 32 bits."""
+    return guard[0] in ("le", "lt") and isinstance(guard[2], int) and guard[2] >= _LOWEST_CEILING
+
+
+def limits_under(ceilings: Sequence[conditions.Expr], method: Method) -> dict[str, tuple[int, int]]:
+    """For each free dim that they bound, its range when all others are 1."""
+    dims = {(i, d): dim for i, port in enumerate(method.signature.inputs) for d, dim in enumerate(port.shape or ())}
+
+    def exceeds(name: str, size: int) -> bool:
+        sizes = {axis: size if dim == name else dim if isinstance(dim, int) else 1 for axis, dim in dims.items()}
+        return not all(conditions.holds(ceiling, sizes) for ceiling in ceilings)
+
+    bounded = {str(dims[axis]) for ceiling in ceilings for axis in conditions.axes_in(ceiling)}
+    largest = {n: bisect.bisect(range(1 << 40), False, key=functools.partial(exceeds, n)) - 1 for n in sorted(bounded)}
+    return {name: (0, size) for name, size in largest.items()}
+
+
 @contextmanager
-def refusing_new_assumptions(exported: torch.export.ExportedProgram, method: Method) -> Iterator[None]:
-    """For a backend that traces the program again: what it then assumes of sizes must hold at all valid ones."""
+def refusing_new_assumptions(
+    exported: torch.export.ExportedProgram, method: Method
+) -> Iterator[Callable[[], list[conditions.Expr]]]:
+    """For a backend that traces the program again: what it then assumes of sizes must hold at all valid ones.
+
+    It gives a function that lists the upper bounds on sizes so far. The backend must enforce those that it was given.
+    """
     ports = method.signature.inputs
+    enforced: list[conditions.Expr] = []
     assumptions = (
         _torch.Assumptions([node.meta["val"] for node in inputs_of(exported.graph)[-len(ports) :]]) if ports else None
     )
-    yield
+
+    def ceilings() -> list[conditions.Expr]:
+        enforced[:] = filter(_is_ceiling, assumptions.on_inputs() if assumptions else ())
+        return enforced
+
+    yield ceilings
     for guard in assumptions.on_inputs() if assumptions else ():
-        if conditions.only_excludes_tiny(guard):  # layouts; the cross-check probes sizes of 1
+        if conditions.only_excludes_tiny(guard) or guard in enforced:  # layouts; the cross-check probes sizes of 1
             continue
         for name, usual in method.examples[0].items():
             for size in (size for size in sizing.candidates(usual, [guard]) if 1 < size < 1 << 20):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -16,9 +17,10 @@ from exportkit.backend import Backend, find_backend
 from exportkit.building import Target, build
 from exportkit.captured import Captured
 from exportkit.errors import InputError
-from exportkit.stages.prepare.ranks import Ranks
-from exportkit.stages.prepare.stage import Prepared, Request, prepare
-from exportkit.stages.prepare.view import LOCK
+from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.ranks import Ranks, with_all_cores
+from exportkit.stages.prepare.stage import Request, prepare
+from exportkit.stages.prepare.view import inference
 from exportkit.stages.verify import simulation
 from exportkit.stages.verify.options import Verify, as_options
 
@@ -30,23 +32,45 @@ __all__ = ["Captured", "bench", "capture", "export"]
 
 @contextmanager
 def _exclusive() -> Iterator[None]:
-    on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with LOCK, console.quiet(), console.showing_progress(), on_host, torch.inference_mode(False), torch.no_grad():
+    on_host = nullcontext() if torch.get_default_device() == HOST else HOST
+    # Runtimes and compilers change the current GPU.
+    same_gpu = torch.cuda.device(torch.cuda.current_device()) if torch.cuda.is_initialized() else nullcontext()
+    with console.quiet(), console.showing_progress(), on_host, same_gpu, inference(HOST), with_all_cores():
         yield
 
 
-def _prepare(request: Request, ranks: Ranks) -> Prepared | None:
-    """None if the model is a capture already."""
-    if not isinstance(request.model, Captured):
-        return prepare(request, ranks)
+def _captured(request: Request, ranks: Ranks) -> Captured | None:
+    """None on a rank other than the first of a sharded model."""
+    if not isinstance(request.model, (Captured, OtherRank)):
+        prepared = prepare(request, ranks)
+        with ranks.together():
+            return Captured(prepared) if prepared else None
     if any(value is not None for name, value in vars(request).items() if name != "model"):
         raise InputError("A capture already holds its examples and shapes; give those to capture().")
+    if isinstance(request.model, OtherRank):
+        return None
     request.model.refuse_if_stale()
-    return None
+    return request.model
 
 
-def _unopened(path: Path) -> Artifact:
-    return Artifact(path, manifest := read_manifest(path), find_backend(manifest.backend))
+class OtherRank:
+    """What `capture` gives a rank other than the first of a sharded model. Exporting it does nothing."""
+
+
+def _shared(artifact: Artifact | None, ranks: Ranks, is_temporary: bool) -> Artifact | None:
+    """Rank 0's artifact on every rank whose machine can see it."""
+    written = Path(ranks.from_leader(artifact and str(artifact.path)))
+    with ranks.together():
+        if artifact or not manifest_path(written).exists():
+            return artifact
+        if not is_temporary:
+            return _unopened(written)
+        own = tempfile.TemporaryDirectory(prefix="exportkit-")  # rank 0 may drop its folder first
+        return _unopened(written, own).save(Path(own.name, written.name))
+
+
+def _unopened(path: Path, keep: object = None) -> Artifact:
+    return Artifact(path, manifest := read_manifest(path), find_backend(manifest.backend), keep=keep)
 
 
 def capture(
@@ -62,10 +86,8 @@ def capture(
     """Capture a model once, to `export` it to several backends. The arguments are those of `export`."""
     request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
     with _exclusive():
-        ranks = request.ranks()
-        prepared = _prepare(request, ranks)
-        with ranks.together():
-            return Captured(prepared).watching_the_model() if prepared else model
+        captured = _captured(request, request.ranks())
+        return (captured if captured is model else captured.watching_the_model()) if captured else OtherRank()  # type: ignore[return-value]
 
 
 def export(
@@ -106,14 +128,10 @@ def export(
         with ranks.together():
             file = None if path is None else as_path(path)
             finish = _plan(backend, file, precision, as_options(verify), options, ranks.leads)
-        prepared = _prepare(request, ranks)
+        captured = _captured(request, ranks)
         with ranks.together():
-            artifact = finish(Captured(prepared) if prepared else model) if ranks.leads or file is None else None
-        if file is None or ranks.count == 1:
-            return artifact  # type: ignore[return-value]
-        written = Path(ranks.from_leader(artifact and str(artifact.path)))
-        # On a rank whose machine does not see the file, there is nothing to return.
-        return artifact or (_unopened(written) if manifest_path(written).exists() else None)  # type: ignore[return-value]
+            artifact = finish(captured) if captured else None
+        return _shared(artifact, ranks, file is None) if ranks.count > 1 else artifact  # type: ignore[return-value]
 
 
 def _plan(
@@ -162,4 +180,4 @@ def bench(
         model, args, kwargs, examples=examples, methods=methods, dynamic_shapes=dynamic_shapes, modes=modes
     )
     with _exclusive():
-        return contest.run(captured)
+        return None if isinstance(captured, OtherRank) else contest.run(captured)  # type: ignore[return-value]

@@ -3,7 +3,7 @@
 from exportkit._torch import compile_script, expression, load_script, retyped, run_fake, schema, size_oblivious
 from exportkit.artifact.manifest import Port, Signature
 from exportkit.artifact.replica import resolve_device
-from exportkit.backend import Backend, Int8Scheme, Lowered, Runner
+from exportkit.backend import Backend, Int8Scheme, Lowered, Opening, Runner
 from exportkit.console import log, progress
 from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief
 from exportkit.graph.decompose import Decomposition, decompose, library_rules, signature_of
@@ -26,6 +26,7 @@ from exportkit.graph.program import (
 from exportkit.graph.rows import allow_empty_batch
 from exportkit.graph.slices import first_failing
 from exportkit.native import (
+    limits_under,
     open_with_operators,
     operator_notes,
     place_weights,
@@ -48,6 +49,7 @@ __all__ = [
     "Lowered",
     "Method",
     "NeedsFixedSizes",
+    "Opening",
     "Port",
     "Program",
     "Runner",
@@ -67,6 +69,7 @@ __all__ = [
     "inputs_of",
     "is_random",
     "library_rules",
+    "limits_under",
     "line_of",
     "load_script",
     "log",

@@ -14,18 +14,17 @@ import torch
 from exportkit import _torch, console, structure
 from exportkit.artifact.loaded import PathLike, as_path
 from exportkit.artifact.manifest import manifest_path
+from exportkit.artifact.replica import visible_devices
 from exportkit.artifact.report import Check, Report, Status
 from exportkit.errors import ArtifactError, InputError, brief
 from exportkit.native import open_with_operators
 from exportkit.overwriting import is_torchscript
 from exportkit.stages import commit
 from exportkit.stages.passes.lift_devices import HOST_OPERANDS
+from exportkit.stages.prepare.tf32 import full_float32
 from exportkit.stages.verify import simulation
 from exportkit.stages.verify.checker import is_out_of_memory
 from exportkit.stages.verify.compare import compare
-from exportkit.stages.verify.options import Verify
-from exportkit.stages.verify.reference import full_float32
-from exportkit.stages.verify.stage import devices_to_check
 
 _ON_ANSWERS = ("aten::eq", "aten::ne", "aten::__not__", "aten::format", "prim::RaiseException", "prim::Print")
 _PLACING = ("aten::to", "aten::cuda", "aten::device", "prim::device", "prim::Constant", "prim::GetAttr", *_ON_ANSWERS)
@@ -208,7 +207,7 @@ def _check(source: Path, result: Path, calls: Sequence[tuple[str, Any]], report:
             report.checks.append(_verdict(method, simulation.LABEL, got, want))
         except simulation.Unavailable:
             report.checks.append(Check(method, simulation.LABEL, "not run", "a new process cannot open the file"))
-        for device in devices_to_check(Verify()):
+        for device in visible_devices():
             try:
                 got = _call(_torch.load_script(result, map_location=device), method, inputs, device)
                 report.checks.append(_verdict(method, str(device), got, want))

@@ -1,6 +1,7 @@
 """Rewrites backends/exportkit_onnx/kernels.json: the dtypes that onnxruntime's CPU provider runs, by operator.
 
-Run it with the `onnxruntime` package; the same query in `onnxruntime-gpu` crashes on a machine without CUDA.
+Run it with the oldest `onnxruntime` that pyproject.toml allows.
+The same query in `onnxruntime-gpu` crashes on a machine without CUDA.
 """
 
 import json

@@ -36,12 +36,15 @@ class AotiBackend(Backend):
         return AotiOptions(str(device))
 
     def lower(self, program: Program, path: Path, options: AotiOptions) -> Lowered:
-        from exportkit_aoti.compiler import compile_package
+        from exportkit_aoti.compiler import compile_package, has_cuda_toolkit
 
         device = plugin.resolve_device(options.device)
+        if device.type == "cuda" and not has_cuda_toolkit():
+            fix = 'install it and set CUDA_HOME, or compile for the CPU with AotiOptions(device="cpu").'
+            raise plugin.LowerError("Compiling for a GPU needs the CUDA toolkit's headers.", fix=fix)
         notes = plugin.operator_notes(program)
         plugin.progress(f"compiling for {device.type}")
-        compile_package(program, path, device)
+        limits = compile_package(program, path, device)
         hardware = (
             torch.cuda.get_device_name(device)
             if device.type == "cuda"
@@ -49,6 +52,7 @@ class AotiBackend(Backend):
         )
         return Lowered(
             notes=notes,
+            limits=limits,
             device_type=device.type,
             runs_on=f"{hardware}, with torch {torch.__version__} on this operating system",
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -22,20 +23,20 @@ from torch.export import Dim
 
 from exportkit import plugin
 from exportkit.plugin import Program
-from exportkit_aoti.guards import take_input_checks
+from exportkit_aoti.guards import check_function, take_input_checks
 
 _SYSTEM_FOLDER = len("/usr/local")  # shorter paths are nobody's own, and weights could hold them by chance
 
 
 @contextmanager
-def _checking_inputs(source: str) -> Iterator[None]:
+def _checking_inputs(source: Callable[[], str]) -> Iterator[None]:
     """Puts our checks in the place of AOTInductor's own, which are off unless an environment variable is set."""
     original, written = CppWrapperCpu.generate_input_output_runtime_checks, []
 
     def generate(wrapper: Any) -> None:
         original(wrapper)
         write = getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)
-        write(source + "#define __check_inputs_outputs(inputs, outputs) exportkit_check_inputs(inputs)\n")
+        write(source() + "#define __check_inputs_outputs(inputs, outputs) exportkit_check_inputs(inputs)\n")
         written.append(True)
 
     with plugin.patched(CppWrapperCpu, "generate_input_output_runtime_checks", generate):
@@ -67,7 +68,8 @@ def _any_kernel() -> Iterator[None]:
         yield
 
 
-def compile_package(program: Program, path: Path, device: torch.device) -> None:
+def compile_package(program: Program, path: Path, device: torch.device) -> dict[str, tuple[int, int]]:
+    """Returns the limits that the compiler has set on free dims."""
     method = program.methods["forward"]
     ports, sizes = method.signature.inputs, method.examples[0]
     checks = take_input_checks(method)
@@ -83,9 +85,32 @@ def compile_package(program: Program, path: Path, device: torch.device) -> None:
         exported = torch.export.export(module, examples, dynamic_shapes=free, strict=False)
         for node in (n for part in exported.graph_module.modules() for n in part.graph.nodes):
             node.meta.pop("stack_trace", None)
-        with plugin.refusing_new_assumptions(exported, method), _checking_inputs(checks), _any_kernel():
+        with (
+            plugin.refusing_new_assumptions(exported, method) as ceilings,
+            _checking_inputs(lambda: check_function(checks, ceilings())),
+            _any_kernel(),
+            _quoting_the_compiler(),
+        ):
             package = torch._inductor.aoti_compile_and_package(exported, package_path=str(Path(folder, "model.pt2")))
         _copy_without_paths(Path(package), path)
+        return plugin.limits_under(ceilings(), method)
+
+
+@contextmanager
+def _quoting_the_compiler() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"(?:fatal )?error: .*", str(error).partition("C++ compile error")[2]):
+            raise plugin.LowerError(f"The C++ compiler fails on the generated code: {found[0][:300]}") from error
+        raise
+
+
+def has_cuda_toolkit() -> bool:
+    from torch.utils import cpp_extension
+
+    home = Path(cpp_extension.CUDA_HOME or os.devnull)
+    return (home / "include" / "cuda.h").exists() or any(home.glob("targets/*/include/cuda.h"))
 
 
 def _copy_without_paths(package: Path, path: Path) -> None:

@@ -64,8 +64,27 @@ def _expression(item: Any, inputs: list[Node]) -> str | None:
     return None if None in operands else form.format(*operands)
 
 
-def take_input_checks(method: Method) -> str:
-    """Moves the checks on input sizes out of the graph, into a C++ function `exportkit_check_inputs`."""
+def _from_data(condition: Any) -> str:
+    """For a condition as the plugin API gives it: a number, or a tuple of a name and operands."""
+    if not isinstance(condition, tuple):
+        return repr(float(condition))
+    name, *operands = condition
+    if name == "size":
+        return f"exportkit_size(inputs[{operands[0]}], {operands[1]})"
+    form = _FORMS.get(name) or _FORMS.get(f"sym_{name}") or _FORMS[f"{name}_"]
+    return form.format(*map(_from_data, operands))
+
+
+def check_function(checks: list[tuple[str, str]], ceilings: list[Any]) -> str:
+    """The source of `exportkit_check_inputs`."""
+    message = "exportkit: valid only for sizes whose tensors the compiled kernels can index; split the batch"
+    every = [*checks, *((_from_data(ceiling), message) for ceiling in ceilings)]
+    lines = [f"    exportkit_require({condition}, {json.dumps(text)});" for condition, text in every]
+    return "\n".join([_PRELUDE, "static void exportkit_check_inputs(AtenTensorHandle* inputs) {", *lines, "}", ""])
+
+
+def take_input_checks(method: Method) -> list[tuple[str, str]]:
+    """Takes the checks on input sizes out of the graph: each as a C++ condition, with its message."""
     inputs = plugin.inputs_of(method.graph)
     checks = [
         (
@@ -81,5 +100,4 @@ def take_input_checks(method: Method) -> str:
         elif "valid only" in node.args[1]:
             raise LowerError(f"AOTInductor cannot enforce that the file is {node.args[1].removeprefix('exportkit: ')}.")
     plugin.remove_dead_nodes(method.graph)
-    lines = [f"    exportkit_require({condition}, {json.dumps(message)});" for condition, message in checks]
-    return "\n".join([_PRELUDE, "static void exportkit_check_inputs(AtenTensorHandle* inputs) {", *lines, "}", ""])
+    return checks

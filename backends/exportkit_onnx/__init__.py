@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from exportkit.plugin import Backend, Int8Scheme, Lowered, Program, Runner, allow_empty_batch, fold_batch_norm
+from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner, allow_empty_batch, fold_batch_norm
 
 if TYPE_CHECKING:
     import torch
@@ -22,12 +23,14 @@ class OnnxOptions:
         decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
         translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
         fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime.
+        device: "cuda" keeps bfloat16 weights and products in bfloat16. Such a file runs only on a GPU.
     """
 
     external_data: bool | None = None
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     fuse: bool = False
+    device: Literal["cuda"] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Dialect:
     without_float64: bool = False  # arithmetic on sizes then uses float32, in plain sight of the cross-check
     widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
     native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
+    without_native: tuple[str, ...] = ()  # operators that are exceptions to that
     fused: bool = False  # may use onnxruntime's own operators
     checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
 
@@ -72,8 +76,17 @@ class OnnxBackend(Backend):
 
     def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
         allow_empty_batch(program.methods["forward"])
+        import torch
+
+        has_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in program.used_weights().values())
+        if options.device and has_bfloat16:
+            dialect = Dialect(native=(torch.bfloat16,), without_native=("Conv",), fused=options.fuse)
+            written = write_onnx(program, path, options, dialect)
+            runs_on = "onnxruntime's CUDA provider, on GPUs from Ampere on"
+            return Lowered(written.side_files, written.notes, "cuda", runs_on, stand_in=OnnxBackend())
         written = write_onnx(program, path, options, Dialect(fused=options.fuse))
-        return Lowered(written.side_files, written.notes)
+        widened = ['bfloat16 computes in float32; OnnxOptions(device="cuda") keeps it'] if has_bfloat16 else []
+        return Lowered(written.side_files, written.notes + widened)
 
     def recognizes(self, path: Path) -> bool:
         with path.open("rb") as file:  # a ModelProto begins with its IR version, and then another of its fields
@@ -83,6 +96,18 @@ class OnnxBackend(Backend):
         from exportkit_onnx.runner import OnnxRunner
 
         return OnnxRunner(path, device)
+
+    def open(self, path: Path, device: torch.device, opening: Opening) -> Runner:
+        from exportkit_onnx.runner import FRUGAL, OnnxRunner
+
+        is_large = opening.for_a_check and any(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
+        return OnnxRunner(path, device, FRUGAL) if is_large else self.load(path, device)
+
+    def try_device(self, device: torch.device) -> None:
+        from exportkit_onnx.runner import open_session, smallest_model
+
+        super().try_device(device)
+        open_session(smallest_model(), device)
 
     def versions(self) -> dict[str, str]:
         import onnx

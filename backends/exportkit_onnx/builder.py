@@ -114,7 +114,9 @@ class Builder:
 
     def _runnable(self, op_type: str, parameter: str, dtype: torch.dtype) -> torch.dtype:
         kernels = dtypes.runnable(op_type, parameter)
-        if dtype in self.dialect.native and op_type in dtypes.ALLOWED_IN_BFLOAT16:
+        if dtype in self.dialect.native and op_type in dtypes.ALLOWED_IN_BFLOAT16.difference(
+            self.dialect.without_native
+        ):
             return dtype
         for candidate in (dtype, *dtypes.WIDER.get(dtype, ())):
             avoided = candidate in self.dialect.widened and op_type != "Cast"
@@ -161,6 +163,9 @@ class Builder:
         self, op_type: str, *inputs: Any, outputs: int = 1, dtype: torch.dtype | None = None, **attributes: Any
     ) -> Any:
         """A standard operator. Lists become int64 vectors; `dtype` is needed where the inputs do not imply it."""
+        if op_type == "Cos" and inputs[0].dtype == torch.float64:  # older runtimes have only the sine in float64
+            half = self.op("Sin", inputs[0] / 2)
+            return 1 - 2 * half * half
         schema = dtypes.schema(op_type)
         formal = [parameter.type_str for parameter in schema.inputs]
         kinds = [formal[min(index, len(formal) - 1)] for index in range(len(inputs))]

@@ -11,31 +11,51 @@ import torch
 from exportkit.plugin import ArtifactError
 
 _SILENT = 4  # failures reach us as exceptions
+# Weights stay in their side file, as they are: the same arithmetic, without a widened or repacked copy of each.
+FRUGAL = {
+    "optimization.disable_specified_optimizers": "ConstantFolding,FuseFp16InitializerToFp32NodeTransformer",
+    "session.disable_prepacking": "1",
+}
 
 
 def _complex_ports(session: onnxruntime.InferenceSession) -> set[str]:
     return set(session.get_modelmeta().custom_metadata_map.get("complex", "").split())
 
 
+def smallest_model() -> bytes:
+    from onnx import parser
+
+    return parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 20]> g (float x) => (float y) { y = Neg(x) }'
+    ).SerializeToString()
+
+
+def open_session(
+    model: Path | bytes, device: torch.device, settings: Mapping[str, str] | None = None
+) -> onnxruntime.InferenceSession:
+    if device.type not in ("cpu", "cuda"):
+        raise ArtifactError(f"An ONNX file runs on cpu or cuda, not on {device}.")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _SILENT
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
+    for key, value in {"session.force_spinning_stop": "1", **(settings or {})}.items():
+        options.add_session_config_entry(key, value)
+    providers: list[object] = ["CPUExecutionProvider"]
+    if device.type == "cuda":
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))
+    session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+    if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
+        raise ArtifactError(
+            f"onnxruntime {onnxruntime.__version__} has no CUDA provider that starts beside torch {torch.__version__}.",
+            fix=f"install an onnxruntime-gpu built for CUDA {torch.version.cuda}.",
+        )
+    return session
+
+
 class OnnxRunner:
     def __init__(self, path: Path, device: torch.device, settings: Mapping[str, str] | None = None) -> None:
-        if device.type not in ("cpu", "cuda"):
-            raise ArtifactError(f"An ONNX file runs on cpu or cuda, not on {device}.")
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _SILENT
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
-        for key, value in {"session.force_spinning_stop": "1", **(settings or {})}.items():
-            options.add_session_config_entry(key, value)
-        providers: list[object] = ["CPUExecutionProvider"]
-        if device.type == "cuda":
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))
-        self._session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
-        if device.type == "cuda" and "CUDAExecutionProvider" not in self._session.get_providers():
-            raise ArtifactError(
-                f"onnxruntime cannot use {device} and would silently run on the CPU.",
-                fix='install an onnxruntime-gpu built for this CUDA version, or name the device "cpu".',
-            )
+        self._session = open_session(path, device, settings)
         self._device = device
         self._inputs = [port.name for port in self._session.get_inputs()]
         self._outputs = [port.name for port in self._session.get_outputs()]
@@ -84,4 +104,7 @@ class OnnxRunner:
                 results.append(torch.empty(value.shape(), dtype=dtype, device=self._device))
             else:  # bool arrives as uint8
                 results.append(torch.from_dlpack(value._ortvalue).view(dtype))
+        if kind == "cuda":  # its arena knows nothing of torch's streams, and could hand that memory out too early
+            results = [result.clone() for result in results]
+            torch.cuda.current_stream(self._device).synchronize()
         return results

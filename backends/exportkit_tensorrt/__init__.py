@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from exportkit.plugin import Backend, Int8Scheme, Lowered, Program, Runner
+from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner
 from exportkit_tensorrt import packages
 
 if TYPE_CHECKING:
@@ -58,3 +58,8 @@ class TensorRTBackend(Backend):
         from exportkit_tensorrt.runner import open_engine
 
         return open_engine(path, device)
+
+    def open(self, path: Path, device: torch.device, opening: Opening) -> Runner:
+        from exportkit_tensorrt.runner import open_engine
+
+        return open_engine(path, device, opening.signature)

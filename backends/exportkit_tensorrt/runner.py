@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from exportkit.plugin import ArtifactError, InputError, Runner
+from exportkit.plugin import ArtifactError, InputError, Runner, Signature
 from exportkit_tensorrt import packages
 from exportkit_tensorrt.allocator import ALIGNMENT, output_allocator
 from exportkit_tensorrt.lowering import STRAIGHT
@@ -23,7 +23,7 @@ _DTYPES = {
 _RECORD_AT_CALL, _MAX_RECORDINGS, _MAX_REMEMBERED = 3, 4, 1000
 
 
-def open_engine(path: Path, device: torch.device) -> Runner:
+def open_engine(path: Path, device: torch.device, signature: Signature | None = None) -> Runner:
     # Before TensorRT is touched: without a driver, its runtime crashes the process.
     if device.type != "cuda" or not torch.cuda.is_available():
         found = (
@@ -35,7 +35,7 @@ def open_engine(path: Path, device: torch.device) -> Runner:
     data, reasons = path.read_bytes(), []
     for name in packages.installed():
         try:
-            return EngineRunner(packages.imported(name), data, device)
+            return EngineRunner(packages.imported(name), data, device, signature=signature)
         except ArtifactError as error:
             reasons.append(error.message)
     fix = (
@@ -57,7 +57,9 @@ class _Recording:
 
 
 class EngineRunner:
-    def __init__(self, trt: Any, data: bytes, device: torch.device, cuda: Any = torch.cuda) -> None:
+    def __init__(
+        self, trt: Any, data: bytes, device: torch.device, cuda: Any = torch.cuda, signature: Signature | None = None
+    ) -> None:
         self._trt, self._device, self._cuda, self._logger = trt, device, cuda, packages.logger(trt)
         self._lock = threading.Lock()
         self._logger.take()
@@ -69,6 +71,9 @@ class EngineRunner:
             self._runtime_config = runtime_config  # set after the context, so that it is freed after it
             spare = self._empty([engine.num_io_tensors, ALIGNMENT], torch.uint8)
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        if signature:  # TensorRT does not promise to keep the order of the ONNX graph
+            order = [port.name for port in (*signature.inputs, *signature.outputs)]
+            names.sort(key=order.index)
         self._nowhere = dict(zip(names, spare, strict=True))  # each empty tensor needs an address of its own
         self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -64,6 +65,17 @@ def written_arguments(target: Any) -> list[str]:
 def has_kernel(target: Any, key: str) -> bool:
     name = target.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def needs_gpu(target: Any) -> bool:
+    """Whether it is an operator that has a CUDA kernel and no other."""
+    return isinstance(target, Operator) and _has_cuda_kernel_only(target)
+
+
+@functools.cache
+def _has_cuda_kernel_only(target: Any) -> bool:
+    others = ("CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel(target, "CUDA") and not any(has_kernel(target, key) for key in others)
 
 
 def storage_of(tensor: Any) -> int | None:

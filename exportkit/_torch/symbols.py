@@ -181,6 +181,11 @@ def data_dependent_sizes(node: Node) -> dict[Any, list[Any]]:
     return found
 
 
+def move_fake_to_host(value: Any) -> None:
+    if isinstance(value, Fake) and value.fake_device.type != "cpu":
+        value.fake_device = torch.device("cpu")
+
+
 def infinity() -> Any:
     from torch.utils._sympy.numbers import int_oo
 

@@ -15,7 +15,7 @@ import torch
 
 from exportkit.artifact.calling import MethodCall
 from exportkit.artifact.manifest import Manifest, MethodRecord, check_files, manifest_path, method_path, read_manifest
-from exportkit.artifact.replica import Replica, open_native, resolve_device
+from exportkit.artifact.replica import Replica, default_device, open_native, resolve_device
 from exportkit.artifact.report import Check, Report
 from exportkit.artifact.splitting import Splitter
 from exportkit.backend import Backend, find_backend
@@ -51,11 +51,10 @@ class Artifact:
     def methods(self) -> list[str]:
         return list(self._methods)
 
-    @property
+    @functools.cached_property
     def devices(self) -> list[torch.device]:
-        return [
-            resolve_device("cpu" if one is None and self.manifest.device_type == "cpu" else one) for one in self._wanted
-        ]
+        kind = self.manifest.device_type
+        return [default_device(self._backend, kind) if one is None else resolve_device(one) for one in self._wanted]
 
     def _open(self) -> list[Replica]:
         with self._lock:
@@ -150,8 +149,9 @@ class Artifact:
 class BareFile:
     """A native file with no manifest: flat tensors in, flat tensors out, unchecked."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device | None) -> None:
         backend = find_backend(None, path)
+        device = device or default_device(backend, None)
         self.path, self.devices = path, [device]
         self.report = Report(backend.name, checks=[Check("all", str(device), "not run", "the file has no manifest")])
         self._runner = open_native(backend, path, device, {})
@@ -192,7 +192,7 @@ def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = 
             raise ArtifactError(f"{file} is not a file.")
         if len(wanted) > 1:
             raise InputError(f"{file.name} has no manifest, so it is not known whether its batches can be split.")
-        return BareFile(file, wanted[0])
+        return BareFile(file, None if devices is None and device is None else wanted[0])
     while True:
         version, manifest = _version_of(file), read_manifest(file)
         if len(wanted) > 1 and all(record.no_split for record in manifest.methods.values()):

@@ -49,6 +49,9 @@ def _in_child(job: Job, request: dict[str, Any]) -> None:
     for descriptor, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(descriptor, target)
     faulthandler.enable()
+    del os.environ["CUDA_VISIBLE_DEVICES"], os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    if request["gpus"] is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = request["gpus"]
     torch.set_num_threads(request["threads"])
     simulation.adopt(os.getppid())
     work(job, Path(request["out"]))

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import queue
-import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import psutil
@@ -22,6 +22,7 @@ import psutil
 from exportkit.batch import stamps
 from exportkit.batch.jobs import Job
 from exportkit.errors import InputError, brief
+from exportkit.machine import cores, visible_gpus
 
 LOG = "log.txt"
 Outcome = tuple[Job, str | None, float]  # with how its process ended, unless normally, and its seconds
@@ -30,15 +31,17 @@ _RETRIES = 2
 
 
 class Worker:
+    """A warm server. Each job that it forks gets `gpu`, or else the GPUs that are visible when the job is sent."""
+
     def __init__(self, threads: int, gpu: str | None = None) -> None:
         self._threads, self._gpu = threads, gpu
         self._server: subprocess.Popen[str] | None = None
         self._closed = False
 
     def _start(self) -> subprocess.Popen[str]:
-        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": self._gpu} if self._gpu else {})
-        # Asked the usual way, torch would start CUDA in the server, and no forked job could use it.
-        environment |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        # If the server started CUDA, no forked job could use it. So it sees no GPU, and asks without starting CUDA.
+        hidden = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        environment = os.environ | hidden | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         command = [sys.executable, "-P", "-m", "exportkit.batch.server"]
         return subprocess.Popen(command, text=True, env=environment, start_new_session=True, **pipes)  # type: ignore[call-overload]
@@ -49,7 +52,13 @@ class Worker:
             return job, "the batch was stopped", 0.0
         if self._server is None or self._server.poll() is not None:
             self._server = self._start()
-        request = {"job": job, "out": str(out), "log": str(out / job.name / LOG), "threads": self._threads}
+        request: dict[str, Any] = {
+            "job": job,
+            "out": str(out),
+            "log": str(out / job.name / LOG),
+            "threads": self._threads,
+        }
+        request["gpus"] = self._gpu or os.environ.get("CUDA_VISIBLE_DEVICES")  # Ray sets it for each task
         try:
             print(json.dumps(msgspec.to_builtins(request)), file=self._server.stdin, flush=True)
             ending = json.loads(self._server.stdout.readline())  # type: ignore[union-attr]
@@ -67,32 +76,33 @@ class Worker:
                 self._server.stdin.close()
 
 
-def visible_gpus() -> list[str]:
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in named.split(",") if name.strip() not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return listed.stdout.split() if listed.returncode == 0 else []
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def weight_bytes(job: Job) -> int:
     return sum(map(os.path.getsize, stamps.files_under(job.data_files)))
 
 
+def _memory_for(jobs: Sequence[Job]) -> int:
+    return _BASE_MEMORY + _PER_WEIGHT_BYTE * max(map(weight_bytes, jobs))
+
+
 def default_count(jobs: Sequence[Job]) -> int:
     """As many as there are cores, if memory holds that many of the largest job."""
-    each = _BASE_MEMORY + _PER_WEIGHT_BYTE * max(map(weight_bytes, jobs))
-    return max(1, min(cores(), psutil.virtual_memory().available // each))
+    return max(1, min(cores(), psutil.virtual_memory().available // _memory_for(jobs)))
+
+
+def assign_gpus(jobs: Sequence[Job], count: int | None) -> list[str | None]:
+    """One entry for each worker. They take the GPUs in turn, by default no more than fit in each one's free memory."""
+    gpus, wanted = visible_gpus(), min(count or default_count(jobs), len(jobs))
+    room = {name: wanted if free is None else free // _memory_for(jobs) for name, free in gpus.items()}
+    places = [name for turn in range(wanted) for name in gpus if turn < room[name]]
+    places = places or sorted(gpus, key=lambda name: -(gpus[name] or 0))[:1]
+    if not places:
+        return [None] * wanted
+    return [places[index % len(places)] for index in range(wanted if count else min(wanted, len(places)))]
 
 
 def locally(jobs: Sequence[Job], out: Path, count: int | None) -> Iterator[Outcome]:
-    count, gpus = min(count or default_count(jobs), len(jobs)), visible_gpus()
-    workers = [Worker(max(1, cores() // count), gpus[index % len(gpus)] if gpus else None) for index in range(count)]
+    count = len(gpus := assign_gpus(jobs, count))
+    workers = [Worker(max(1, cores() // count), gpu) for gpu in gpus]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)

@@ -15,7 +15,6 @@ from exportkit.backend import Backend, find_backend, installed
 from exportkit.benchmarking.results import Benchmark, Measurement
 from exportkit.benchmarking.timing import latency
 from exportkit.building import Target, build
-from exportkit.calls import cloned
 from exportkit.captured import Captured
 from exportkit.console import progress
 from exportkit.errors import ExportError, InputError, LowerError, brief, suggestion
@@ -55,7 +54,7 @@ class Contest:
 
     def run(self, captured: Captured) -> Benchmark:
         probe = captured.plan.probes[0]
-        tensors = [tensor.to(self.device, copy=True) for tensor in probe.calls[0]]
+        tensors = probe.entry.placed(probe.calls[0], self.device)
         batch = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
 
         def measured(name: str, precision: str | None, call: Any, size: int, error: float | None) -> Measurement:
@@ -76,7 +75,7 @@ class Contest:
             try:
                 artifact = self._export(captured, backend, precision)
                 call = getattr(load(artifact.path, self.device), probe.entry.name)
-                got = probe.entry.call(call, cloned(probe.calls[0], self.device))
+                got = probe.entry.call(call, probe.entry.placed(probe.calls[0], self.device))
                 results = flat_results(got, probe.signature.result)
                 pairs = zip(probe.steady(results), probe.steady(probe.want), strict=False)
                 worst = max((budget.error_of(g.cpu(), w) for g, w in pairs), default=0.0)

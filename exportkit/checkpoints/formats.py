@@ -93,7 +93,7 @@ def _read_file(path: Path, allow_pickle: bool) -> Any:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights.", fix="run `git lfs pull`.")
-    if start[8:9] == b"{" and not start.startswith(b"PK"):
+    if _is_safetensors(start):
         return safetensors.torch.load_file(path)
     if is_torchscript(path) and not allow_pickle:
         fix = "if you trust it, pass allow_pickle=True to take its weights."
@@ -101,6 +101,19 @@ def _read_file(path: Path, allow_pickle: bool) -> Any:
     safe = {} if allow_pickle else {"pickle_module": unpickling}
     with path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=False, **safe)  # type: ignore[arg-type]
+
+
+def _read_chunk(path: Path, name: str, place: dict[str, Any]) -> torch.Tensor:
+    with path.open("rb") as file:
+        if _is_safetensors(file.read(9)):
+            with safetensors.safe_open(path, "pt") as opened:
+                return opened.get_tensor(name)
+        file.seek(place["offset"])
+        return torch.load(io.BytesIO(file.read(place["length"])), map_location="cpu", weights_only=True)
+
+
+def _is_safetensors(start: bytes) -> bool:
+    return start[8:9] == b"{" and not start.startswith(b"PK")
 
 
 def _read_distributed(folder: Path) -> dict[Any, Any]:
@@ -116,9 +129,7 @@ def _read_distributed(folder: Path) -> dict[Any, Any]:
         name, place = fields(index)["fqn"], fields(place)
         if "size" not in (described := fields(metadata["state_dict_metadata"][name]) or {}):
             continue  # not a tensor
-        with folder.joinpath(Path(place["relative_path"]).name).open("rb") as file:
-            file.seek(place["offset"])
-            chunk = torch.load(io.BytesIO(file.read(place["length"])), map_location="cpu", weights_only=True)
+        chunk = _read_chunk(folder / Path(place["relative_path"]).name, name, place)
         if name not in tensors:
             tensors[name] = chunk.new_empty(described["size"])
         starts = fields(index)["offset"]

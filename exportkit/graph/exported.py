@@ -77,6 +77,9 @@ def _as_module(graph: Graph, weights: dict[str, Any], anchor: str | None, leadin
             replace(node, lifted[str(node.target)])
         elif any(used.target is current_device for used in node.all_input_nodes):
             _follow(node, lifted[anchor] if anchor else given[0])
+        elif node.target is aten._assert_async.msg:  # on a GPU, a failed one would end the process's use of CUDA
+            with graph.inserting_before(node):
+                node.update_arg(0, emit(graph, node, aten.to.dtype_layout, node.args[0], device=torch.device("cpu")))
         elif node.target in (branch, loop):
             parts = [argument for argument in node.args if isinstance(argument, Graph)]
             names = [*(name for part in parts for name in _needs(part)), *filter(None, [anchor])]

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 import exportkit
+from exportkit import _torch
 from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import FORMAT, FileRecord, Manifest, MethodRecord, method_path
 from exportkit.artifact.report import Report
 from exportkit.backend import Backend, Lowered
 from exportkit.console import progress, without_collections
 from exportkit.errors import ExportError, LowerError, brief
-from exportkit.graph.program import Program
+from exportkit.graph.program import Program, operator_name
 
 
 def write_native(backend: Backend, program: Program, path: Path, options: Any) -> Lowered:
@@ -39,6 +40,8 @@ def lower(
     }
     files = [file for native, lowered in results.items() for file in (native, *lowered.side_files)]
     first = next(iter(results.values()))
+    if gpu_only := [node for node in program.nodes() if _torch.needs_gpu(node.target) and backend.runs_on_torch]:
+        first.device_type, first.runs_on = "cuda", f"CUDA, since {operator_name(gpu_only[0])} has no other kernel"
     notes = [note for lowered in results.values() for note in lowered.notes] + [f"runs on {first.runs_on}"] * bool(
         first.runs_on
     )

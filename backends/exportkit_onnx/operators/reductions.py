@@ -90,7 +90,7 @@ def _position(g: Builder, op_type: str, x: Value, dim: int | None, keep: Any) ->
     if dim is None or not x.ndim:
         flat = g.reshape(x, [-1]).shaped(["all"])
         return g.reshape(_position(g, op_type, flat, 0, False), [1] * x.ndim if keep else [])
-    settings = {"axis": dim % x.ndim, "keepdims": int(keep)}
+    settings: dict[str, Any] = {"axis": dim % x.ndim, "keepdims": int(keep)}
     found = g.op(op_type, x, **settings)
     if not x.dtype.is_floating_point:
         return found

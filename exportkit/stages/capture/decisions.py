@@ -136,7 +136,7 @@ class Decider(TorchFunctionMode):
         with _torch.untraced():
             for other in sorted(needed):
                 if other in leaves:
-                    values[other] = leaves[other].clone()  # type: ignore[union-attr]
+                    values[other] = leaves[other].to(other.meta["val"].device, copy=True)  # type: ignore[union-attr]
                 else:
                     args, kwargs = map_arg((other.args, other.kwargs), values.__getitem__)
                     values[other] = other.target(*args, **kwargs)

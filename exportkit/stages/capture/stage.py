@@ -31,13 +31,19 @@ class Capture:
     scratch: set[str]  # the attributes that calls change, to no effect on later calls
 
 
-def capture_program(view: View, entries: Sequence[Entry], free: dict[str, FreeDims], as_if_untraced: bool) -> Capture:
+def capture_program(
+    view: View, entries: Sequence[Entry], free: dict[str, FreeDims], as_if_untraced: bool, device: torch.device
+) -> Capture:
+    """`device` is the one that the model's code takes itself to be on while it is traced."""
     weights, coverages = Weights(view), []
     for entry in entries:
         progress(f"capturing {entry.name}")
-        coverages.append(Coverage(Tracer(view, entry, weights, as_if_untraced), free[entry.name]).explore())
+        coverages.append(Coverage(Tracer(view, entry, weights, as_if_untraced, device), free[entry.name]).explore())
     traces = [trace for coverage in coverages for trace in coverage.traces]
-    carried = {name: weights.tensors[name].detach().clone() for name in state.carried_state(traces, weights.tensors)}
+    carried = {
+        name: weights.tensors[name].detach().to("cpu", copy=True)
+        for name in state.carried_state(traces, weights.tensors)
+    }
     touched = {path for trace in traces for path in trace.touched}
     carried_paths = weights.paths_of(carried)
     refuse_hidden_state(coverages, carried_paths)

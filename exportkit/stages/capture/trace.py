@@ -109,8 +109,8 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 class Tracer:
-    def __init__(self, view: View, entry: Entry, weights: Weights, as_if_untraced: bool) -> None:
-        self.view, self.entry, self.weights = view, entry, weights
+    def __init__(self, view: View, entry: Entry, weights: Weights, as_if_untraced: bool, device: torch.device) -> None:
+        self.view, self.entry, self.weights, self._device = view, entry, weights, device
         self.repairs = Repairs(view, as_if_untraced)
         self.unpacker = Unpacker(weights.name, lambda path: view.name(path))
 
@@ -141,10 +141,12 @@ class Tracer:
     ) -> Trace:
         trace = Trace()
         dims = [{dim for number, dim in free if number == index} for index in range(len(tensors))]
-        with console.without_collections(), self.view.active(), console.muted_stderr():
+        with console.without_collections(), self.view.active(self._device), console.muted_stderr():
             flat = _Flat(self, answers, variation, trace)
             try:
-                exported = _torch.export(flat, tuple(tensor.clone() for tensor in tensors), dims)
+                exported = _torch.export(
+                    flat, tuple(self.entry.placed([t.clone() for t in tensors], self._device)), dims
+                )
             except ExportError:
                 raise
             except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.node import map_aggregate
 
 from exportkit import _torch, conditions
 from exportkit.errors import CaptureError
@@ -45,6 +46,9 @@ class Unpacker:
     def _copy(self, graph: Graph, node: Node, values: Any) -> Node:
         made = graph.node_copy(node, values.__getitem__)
         made.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        made.args, made.kwargs = map_aggregate((made.args, made.kwargs), _as_on_host)
+        for value in _torch.tree_leaves(made.meta.get("val")):
+            _torch.move_fake_to_host(value)
         # Entries look like "model.layer.0", or "...@1" for a module's second call.
         stack = [(key, path) for key, (path, _) in node.meta.get("nn_module_stack", {}).items() if path]
         made.meta["calls"] = tuple((path.partition(".")[2], int(key.partition("@")[2] or 0)) for key, path in stack)
@@ -121,7 +125,13 @@ class _Values(dict[Node, Any]):
         if (name := self.name_weight(value)) not in self.weights:
             self.weights[name] = self.graph.create_node("get_attr", name, name="weight")
             self.weights[name].meta["val"] = node.meta["val"]
+            _torch.move_fake_to_host(node.meta["val"])
         return self.weights[name]
+
+
+def _as_on_host(argument: Any) -> Any:
+    """A graph is the same whichever device it was traced on."""
+    return torch.device("cpu") if isinstance(argument, torch.device) and argument.type == "cuda" else argument
 
 
 def _cast_as_autocast_did(node: Node) -> None:
@@ -171,7 +181,9 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
         made.update({} if path else {symbols[symbol]: node})
         sources.append(node)
 
-    for start, end, assumed in zip([max(sources, default=next(iter(graph.nodes))), *ends], ends, segments, strict=False):
+    for start, end, assumed in zip(
+        [max(sources, default=next(iter(graph.nodes))), *ends], ends, segments, strict=False
+    ):
         last = end.prev
         for expr in assumed:
             with graph.inserting_before(end):

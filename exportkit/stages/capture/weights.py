@@ -57,8 +57,10 @@ class Weights:
 
     def name(self, tensor: torch.Tensor) -> str:
         """The tensor's name in the model; a constant made in `forward` is known by its content."""
+        tensor = self._view.original_of(tensor)
         wanted = self._held.get(key := _identity(tensor))
         if wanted is None:
+            tensor = tensor.cpu()
             content = tensor.detach().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
             key = tensor.shape, tensor.dtype, hashlib.sha256(content.view(torch.uint8).numpy().data).digest()
             wanted = f"constant_{len(self.tensors)}"

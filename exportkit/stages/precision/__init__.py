@@ -27,8 +27,8 @@ def checked(precision: str | None, backend: Backend) -> str | None:
 
 def apply(precision: str | None, captured: Captured, backend: Backend, report: Report) -> Program:
     if precision is None:
-        return captured.program
-    program = captured.program.copy()
+        return captured.on_host()
+    program = captured.on_host().copy()
     run_pass(compute_in_float32, program)
     report.changed.append(f"computes in {precision}; inputs and outputs keep their dtypes")
     if precision == "fp32":

@@ -1,4 +1,4 @@
-"""Runs code that names GPUs on the host, so that one reference serves every machine."""
+"""Sends code that names a GPU to the one device that the model is run on, which may be the host."""
 
 from __future__ import annotations
 
@@ -33,47 +33,63 @@ class LegacyType(type):
     """Stands in for `torch.cuda.FloatTensor` and its kin."""
 
     dtype: torch.dtype
+    place: torch.device
     note: Callable[[str], None]
 
     def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
         cls.note(cls.__name__)
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
-            return args[0].to(cls.dtype)
+            return args[0].to(cls.place, cls.dtype) if cls.place != HOST else args[0].to(cls.dtype)
         if len(args) == 1 and not isinstance(args[0], (int, torch.SymInt, torch.Size)):
-            return torch.tensor(args[0], dtype=cls.dtype)
-        return torch.zeros(*args or [0], dtype=cls.dtype)
+            return torch.tensor(args[0], dtype=cls.dtype, device=cls.place)
+        return torch.zeros(*args or [0], dtype=cls.dtype, device=cls.place)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.dtype == cls.dtype
 
 
-def legacy_type(name: str, dtype: torch.dtype, note: Callable[[str], None] = lambda _: None) -> Any:
-    return LegacyType(name, (), {"dtype": dtype, "note": staticmethod(note)})
+def legacy_type(
+    name: str, dtype: torch.dtype, note: Callable[[str], None] = lambda _: None, place: torch.device = HOST
+) -> Any:
+    return LegacyType(name, (), {"dtype": dtype, "place": place, "note": staticmethod(note)})
 
 
-class OnHost(TorchFunctionMode):
-    """Redirects `.cuda()`, `.to("cuda:0")`, `device=` and the legacy CUDA types, and notes where they are."""
+def is_legacy_cuda_type(value: Any) -> bool:
+    return id(value) in _CUDA_TYPES
 
-    def __init__(self) -> None:
+
+class Redirect(TorchFunctionMode):
+    """Sends `.cuda()`, `.to("cuda:0")`, `device=` and the legacy CUDA types to `device`, and notes them in `found`."""
+
+    def __init__(self, device: torch.device, found: dict[str, None]) -> None:
         super().__init__()
-        self.redirected: dict[str, None] = {}
+        self.device, self._found = device, found
         self._types = {
-            name: legacy_type(f"torch.cuda.{name}Tensor", dtype, self._note) for name, dtype in LEGACY_DTYPES.items()
+            name: legacy_type(f"torch.cuda.{name}Tensor", dtype, self._note, device)
+            for name, dtype in LEGACY_DTYPES.items()
         }
 
     def _note(self, what: object) -> None:
         line = current_line()
-        self.redirected[f"hard-coded {what}" + (f" at {line.short}" if line else "")] = None
+        self._found[f"hard-coded {what}" + (f" at {line.short}" if line else "")] = None
 
     def stand_in(self, value: Any) -> Any:
         """What replaces a legacy type that a module keeps as an attribute."""
-        return self._types[_CUDA_TYPES[id(value)]] if id(value) in _CUDA_TYPES else value
+        return self._types[_CUDA_TYPES[id(value)]] if is_legacy_cuda_type(value) else value
 
     def substitutes(self) -> list[tuple[Any, str, Any]]:
+        synchronize, set_autocast = torch.cuda.synchronize, torch.set_autocast_enabled
+
+        def set_cpu_autocast(*args: Any) -> None:
+            """A "cuda" region exports in the model's own dtype, so that the file does not depend on the machine."""
+            if args[0] == "cpu":
+                set_autocast(*args)
+
         return [
             *((torch.cuda, f"{name}Tensor", cls) for name, cls in self._types.items()),
-            (torch.cuda, "synchronize", lambda device=None: None),
-            (torch.cuda, "current_device", lambda: 0),
+            (torch, "set_autocast_enabled", set_cpu_autocast),
+            (torch.cuda, "synchronize", lambda device=None: None if self.device == HOST else synchronize(self.device)),
+            (torch.cuda, "current_device", lambda: self.device.index or 0),
             (torch.cuda, "set_device", lambda device: None),
             (torch.cuda.device, "__init__", lambda self, device: None),
             (torch.cuda.device, "__enter__", contextlib.nullcontext().__enter__),
@@ -81,23 +97,29 @@ class OnHost(TorchFunctionMode):
             (torch.nn.parallel, "data_parallel", _call_plainly),
         ]
 
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.device == self.device else tensor.to(self.device)
+
+    def _is_elsewhere(self, value: Any) -> bool:
+        return _names_a_gpu(value) and value != self.device
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             self._note(f".{func.__name__}()")
-            return args[0]
+            return self._moved(args[0]) if func is torch.Tensor.cuda else args[0]
         if func is torch.Tensor.type and len(args) > 1:
             wanted = self.stand_in(args[1])
             name = wanted.__name__ if isinstance(wanted, LegacyType) else wanted
             if isinstance(name, str) and (match := re.fullmatch(r"torch\.cuda\.(\w+)Tensor", name)):
                 self._note(name)
-                return args[0].to(LEGACY_DTYPES[match[1]])
-        if func is torch.Tensor.to and len(args) > 1 and _names_a_gpu(args[1]):
+                return self._moved(args[0]).to(LEGACY_DTYPES[match[1]])
+        if func is torch.Tensor.to and len(args) > 1 and self._is_elsewhere(args[1]):
             self._note(f"device {args[1]}")
-            args = (args[0], HOST, *args[2:])
-        if _names_a_gpu(kwargs.get("device")):
+            args = (args[0], self.device, *args[2:])
+        if self._is_elsewhere(kwargs.get("device")):
             self._note(f"device {kwargs['device']}")
-            kwargs = kwargs | {"device": HOST}
+            kwargs = kwargs | {"device": self.device}
         return func(*args, **kwargs)
 
 

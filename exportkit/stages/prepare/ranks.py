@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from exportkit import _torch, errors
 from exportkit.errors import ExportError, PrepareError
+from exportkit.machine import cores
 
 ARRIVAL_SECONDS = 300.0
 WORK_SECONDS = 6 * 3600.0
+_PIECE = 4 << 20  # bytes; a TCPStore refuses values over 8 MiB
 _meetings_held = [0]
 
 
@@ -43,10 +48,24 @@ class Ranks:
                 raise getattr(errors, failure[0], ExportError)(f"Rank {rank} failed: {failure[1]}")
 
     def from_leader(self, value: Any) -> Any:
-        shared = [value]
-        if self.count > 1:
-            dist.broadcast_object_list(shared, src=0)
-        return shared[0]
+        """Rank 0's value, which may hold tensors and plain containers."""
+        if self.count == 1:
+            return value
+        store, prefix = _torch.default_store(), f"exportkit/{_meetings_held[0]}/value"
+        with self.together():
+            if self.leads:
+                torch.save(value, saved := io.BytesIO())
+                pieces = range(0, len(data := saved.getvalue()), _PIECE)
+                for number, start in enumerate(pieces):
+                    store.set(f"{prefix}/{number}", data[start : start + _PIECE])
+                store.set(prefix, str(len(pieces)))
+        with self.together():
+            keys = [f"{prefix}/{number}" for number in range(int(store.get(prefix)))]
+            if not self.leads:
+                value = torch.load(io.BytesIO(b"".join(map(store.get, keys))), weights_only=True)
+        for key in keys if self.leads else ():
+            store.delete_key(key)
+        return value
 
     def _meet(self, failure: list[str] | None) -> list[list[str] | None]:
         if self.count == 1:
@@ -72,3 +91,17 @@ class Ranks:
         while self.leads and store.add(readers, 0) < self.count and time.monotonic() < deadline:
             time.sleep(0.01)
         return outcomes
+
+
+@contextmanager
+def with_all_cores() -> Iterator[None]:
+    """torchrun gives each rank one thread, but the other ranks only wait while rank 0 exports."""
+    is_throttled = "TORCHELASTIC_RUN_ID" in os.environ and torch.get_num_threads() == 1
+    if not (is_throttled and os.environ.get("RANK") == "0"):
+        yield
+        return
+    torch.set_num_threads(cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)

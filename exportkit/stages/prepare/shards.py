@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,25 +36,56 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
-def gather(model: nn.Module) -> Gathered:
-    """Whole host copies of the sharded tensors. A collective: every rank must call it."""
+def compute_device(model: nn.Module) -> torch.device | None:
+    """Where a sharded model computes, which is not where offloaded shards are."""
+    for module in nn.Module.modules(model):
+        if is_fsdp1(module):
+            return module.compute_device  # type: ignore[return-value]
+        for shard in filter(_is_dtensor, module._parameters.values()):
+            kind = shard.device_mesh.device_type  # type: ignore[union-attr]
+            return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+    return None
+
+
+def _own_modules(unit: nn.Module) -> Iterator[nn.Module]:
+    """Those that belong to an FSDP1 unit, and to none inside it."""
+    yield unit
+    for child in nn.Module.children(unit):
+        yield from () if is_fsdp1(child) else _own_modules(child)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    if _is_dtensor(tensor):
+        tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
+
+
+def gather(model: nn.Module, keeps: bool) -> Gathered:
+    """A collective over one unit or tensor at a time. The one rank that `keeps` them gets whole copies on the host."""
     modules = list(nn.Module.modules(model))
-    whole: dict[int, torch.Tensor] = {}
-    gathered = {}
-    with ExitStack() as stack, torch.no_grad():
-        if flat := any(map(is_fsdp1, modules)):
-            stack.enter_context(wrappers.FSDP1.cls.summon_full_params(model, writeback=False))
-        for module in modules:
-            if _is_fsdp2(module):
-                module.reshard()  # type: ignore[operator]  # after a forward pass, ranks hold whole or cast copies
-        for module in modules:
+    for module in filter(_is_fsdp2, modules):
+        module.reshard()  # type: ignore[operator]  # after a forward pass, ranks hold whole or cast copies
+    gathered: Gathered = {}
+
+    def take(owners: Iterable[nn.Module], is_wanted: Callable[[Any], bool]) -> None:
+        copies: dict[int, Any] = {}  # tied weights are gathered once
+        for module in owners:
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None and name != "_flat_param" and (flat or _is_dtensor(tensor)):
-                    if id(tensor) not in whole:
-                        full = tensor.full_tensor() if _is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
-                        full = full.wait() if hasattr(full, "wait") else full
-                        whole[id(tensor)] = full.detach().to("cpu", copy=True)
-                    gathered[module, name] = whole[id(tensor)]
+                if tensor is not None and name != "_flat_param" and is_wanted(tensor):
+                    if id(tensor) not in copies:
+                        whole = _whole(tensor)
+                        copies[id(tensor)] = whole.to("cpu", copy=True) if keeps else None
+                        del whole
+                    if keeps:
+                        gathered[module, name] = copies[id(tensor)]
+
+    with torch.no_grad():
+        in_units: set[nn.Module] = set()
+        for unit in filter(is_fsdp1, modules):  # the root comes first, as FSDP's lazy start requires
+            with wrappers.FSDP1.cls.summon_full_params(unit, recurse=False, writeback=False):
+                take(own := list(_own_modules(unit)), lambda _: True)
+            in_units.update(own)
+        take((module for module in modules if module not in in_units), _is_dtensor)
     return gathered
 
 

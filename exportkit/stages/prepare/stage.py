@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ from exportkit.errors import ExportError, InputError, PrepareError, brief, sugge
 from exportkit.stages.capture import dims
 from exportkit.stages.prepare import modes, shards, wrappers
 from exportkit.stages.prepare.declared import ZEROS_BY_DEFAULT, declared_example
+from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.original import run_original
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.view import View
 from exportkit.user_code import line_of_error
@@ -54,7 +57,9 @@ class Prepared:
     def original(self, entry: Entry, number: int) -> Any:
         if (entry.name, number) not in self.originals:
             try:
-                self.originals[entry.name, number] = self.view.run_original(entry, entry.examples[number])
+                self.originals[entry.name, number] = run_original(
+                    self.view.model, entry, entry.examples[number], self.modes == "keep"
+                )
             except Exception as error:
                 self.originals[entry.name, number] = PrepareError(brief(error))
         return self.originals[entry.name, number]
@@ -163,52 +168,87 @@ def _free_dims(entry: Entry, request: Request, wanted: Wanted, shapes: Any) -> d
     return dims.default_dims(entry) if own is None else dims.requested_dims(entry, own)
 
 
-def _view(model: nn.Module, request: Request, entries: Sequence[Entry]) -> View:
+def _view(model: nn.Module, request: Request, entries: Sequence[Entry], gathered: shards.Gathered) -> View:
+    """On the model's GPU, unless it runs only on the host, as with a tensor that was left behind there."""
+
+    def build(on_host: bool) -> View:
+        try:
+            return View(model, entries, request.modes == "keep", gathered, on_host)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise PrepareError(f"The model cannot be prepared: {brief(error)}", line_of_error(error)) from error
+
+    def running(view: View) -> View:
+        for entry in entries:
+            for example in entry.examples:
+                view.check_runs(entry, example)
+        return view
+
+    if (view := build(on_host=False)).device == HOST:
+        return running(view) if gathered else view
     try:
-        return View(model, [entry.attribute for entry in entries], keeps_modes=request.modes == "keep")
-    except ExportError:
-        raise
-    except Exception as error:
-        raise PrepareError(f"The model cannot be prepared: {brief(error)}", line_of_error(error)) from error
+        return running(view)
+    except InputError as error:
+        try:
+            on_host = running(build(on_host=True))
+        except InputError:
+            raise error from error.__cause__
+        on_host.strays.append(f"the model was run on the host. On {view.device}: {error.message}")
+        return on_host
 
 
-def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Prepared:
-    """`numbers` are the places of Python numbers in the arguments that must become inputs."""
+def _prepared(request: Request, view: View, entries: list[Entry], wanted: Wanted, shapes: Any) -> Prepared:
+    if all(given is None for given in (request.args, request.kwargs, request.examples, request.methods)):
+        entries[0].zeros = {key: like for key, like in ZEROS_BY_DEFAULT.items() if {key, like} <= {*entries[0].order}}
+    free = {entry.name: _free_dims(entry, request, wanted, shapes) for entry in entries}
+    return Prepared(view, entries, free, request.modes)
+
+
+def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Prepared | None:
+    """None on a rank other than the first of a sharded model.
+
+    `numbers` are the places of Python numbers in the arguments that must become inputs.
+    """
     progress("preparing")
     with ranks.together():
         model, wanted, shapes = _resolve(request)
         entries = [_bind(model, name, wanted, numbers) for name in wanted]
+    prepared, counters = None, {}
     with ranks.together():
-        view = _view(model, request, entries)
-        if request.modes is None:
-            modes.refuse_mixed_modes(view, entries)
-        for index, entry in enumerate(entries):
-            if counters := _counters(view, entry):
-                entries[index] = _bind(model, entry.name, wanted, {*numbers, *counters})
-        if all(given is None for given in (request.args, request.kwargs, request.examples, request.methods)):
-            entries[0].zeros = {
-                key: like for key, like in ZEROS_BY_DEFAULT.items() if {key, like} <= {*entries[0].order}
-            }
-        prepared = Prepared(
-            view, entries, {entry.name: _free_dims(entry, request, wanted, shapes) for entry in entries}, request.modes
-        )
+        gathered = shards.gather(model, ranks.leads) if shards.is_sharded(model) else {}
+        if ranks.leads:
+            view = _view(model, request, entries, gathered)
+            if request.modes is None:
+                modes.refuse_mixed_modes(view, entries)
+            counters = {entry.name: _counters(view, entry) for entry in entries}
+    counters = ranks.from_leader(counters)
+    with ranks.together():
+        if counters.keys() != wanted.keys():
+            raise InputError("The ranks ask for different methods.")
+        entries = [
+            _bind(model, e.name, wanted, {*numbers, *counters[e.name]}) if counters[e.name] else e for e in entries
+        ]
+        if ranks.leads:
+            prepared = _prepared(request, view, entries, wanted, shapes)
     if ranks.count > 1:
-        _run_on_all_ranks(prepared, ranks)
+        _run_on_all_ranks(model, entries, prepared, request, ranks)
     return prepared
 
 
-def _run_on_all_ranks(prepared: Prepared, ranks: Ranks) -> None:
-    """The sharded model needs every rank to run. Each tries alone first, where a failure cannot hang the others."""
+def _run_on_all_ranks(
+    model: nn.Module, entries: Sequence[Entry], prepared: Prepared | None, request: Request, ranks: Ranks
+) -> None:
+    """The sharded model needs every rank to run. They take rank 0's examples, on which its whole copy has run."""
+    shared = ranks.from_leader({entry.name: (repr(entry.arguments), entry.examples) for entry in entries})
     with ranks.together():
-        for entry in prepared.entries:
-            for example in entry.examples:
-                prepared.view.check_runs(entry, example)
-    shared = ranks.from_leader({entry.name: entry.examples for entry in prepared.entries})
+        if any(shared[entry.name][0] != repr(entry.arguments) for entry in entries):
+            raise InputError("The ranks' examples differ in more than sizes and values.")
     with ranks.together():
-        if shared.keys() != {entry.name for entry in prepared.entries}:
-            raise InputError("The ranks ask for different methods.")
-    with ranks.together():
-        for entry in prepared.entries:
-            entry.examples = shared[entry.name]
-            for number in range(len(entry.examples)):
-                prepared.original(entry, number)
+        for entry in entries:
+            for number, example in enumerate(shared[entry.name][1]):
+                if prepared:
+                    prepared.original(entry, number)
+                else:
+                    with suppress(Exception):  # rank 0 meets the same error, and reports it
+                        run_original(model, entry, example, request.modes == "keep")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,16 @@ import torch
 from torch import nn
 
 from exportkit import _torch, patching, structure
-from exportkit.calls import Entry, cloned
+from exportkit.calls import Entry
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
 from exportkit.stages.prepare import collectives, fast_path, shards, wrappers
 from exportkit.stages.prepare.ambient import Ambient
-from exportkit.stages.prepare.devices import HOST, OnHost
+from exportkit.stages.prepare.device_asserts import HostRehearsal
+from exportkit.stages.prepare.devices import HOST, Redirect, is_legacy_cuda_type
 from exportkit.stages.prepare.python_random import PythonRandom
 from exportkit.stages.prepare.recording import Recording
 from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard
+from exportkit.stages.prepare.tf32 import full_float32
 from exportkit.user_code import line_of_error
 from exportkit.writes import Arguments
 
@@ -52,9 +54,12 @@ class Variation:
 
 
 @contextmanager
-def _inference() -> Iterator[None]:
+def inference(device: torch.device) -> Iterator[None]:
+    """The state in which a model is called, whatever the caller's is."""
     with (
         LOCK,
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        torch.autocast("cuda", enabled=False) if torch.cuda.is_available() else nullcontext(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
@@ -64,27 +69,30 @@ def _inference() -> Iterator[None]:
 
 
 class View:
-    def __init__(self, model: nn.Module, methods: Iterable[str], keeps_modes: bool) -> None:
-        """`methods` are those that will be called. Unless it `keeps_modes`, the view is in eval mode."""
-        self.model, self._keeps_modes = model, keeps_modes
+    """The model without its wrappers and shards, on one device."""
+
+    def __init__(
+        self, model: nn.Module, entries: Sequence[Entry], keeps_modes: bool, gathered: shards.Gathered, on_host: bool
+    ) -> None:
+        """Unless it `keeps_modes`, the view is in eval mode. It stays on the model's GPU unless it is `on_host`."""
+        self.model, self._keeps_modes, self._gathered = model, keeps_modes, gathered
+        self._inputs_device = next((d for entry in entries for d in entry.devices if d != HOST), HOST)
+        self._on_host, methods = on_host or bool(gathered), [entry.attribute for entry in entries]
         self.paths = wrappers.clean_paths(model)
         self.namespaces = patching.namespaces_of(nn.Module.modules(model))
         self.ambient = Ambient([*nn.Module.modules(model), *Snapshot(model, skip=shards.is_fsdp1).values()], methods)
         self.seeded = _torch.Seeded()
         self.erased: dict[str, None] = {}
         self.strays: list[str] = []
-        self.on_host = OnHost()
-        self.home = HOST  # where most of the user's weights are
+        self.redirected: dict[str, None] = {}  # the lines that name a GPU
+        self.home = self.device = HOST  # where most of the user's weights are, and where the view runs
+        self._host_doubles: dict[int, torch.Tensor] = {}
+        self._originals: dict[Any, torch.Tensor] = {}
         self.was_training = [m for m in nn.Module.modules(model) if m.training and not wrappers.kind_of(m)]
         self._wrappers = [(m, kind) for m in nn.Module.modules(model) if (kind := wrappers.kind_of(m))]
-        self._gathered = shards.gather(model) if shards.is_sharded(model) else {}
         # A train() override may write to weights, as merging LoRA does. Those weights are copied in a second try.
         if written := self._build(set()):
             self._build(written)
-
-    def _set_eval(self) -> None:
-        if not (self._keeps_modes or isinstance(self.model, torch.fx.GraphModule)):  # an exported program has no modes
-            self.model.eval()
 
     def snapshot(self, skip: Callable[[Any], bool] = lambda _: False) -> Snapshot:
         """Of the model, and of all that its code can reach outside it."""
@@ -98,13 +106,13 @@ class View:
         return bool(self.erased or self.strays) or self.home != HOST
 
     def _build(self, to_copy: set[str]) -> set[str]:
-        with _inference(), self._borrowed():
+        with inference(HOST), self._borrowed():
             self._erase_wrappers()
             self._adopt_tensors(to_copy)
             members = _tensors_in(Snapshot(self.model))
             shared = [(path, tensor) for path, _, _, tensor in members if path not in to_copy]
             with WriteGuard([tensor for _, tensor in shared]) as guard:
-                self._set_eval()
+                set_mode(self.model, self._keeps_modes)
             self._edited = Snapshot(self.model)
             self.was_training = [module for module in self.was_training if not module.training]
         self.tensors = {path: tensor for path, _, _, tensor in _tensors_in(self._edited)}
@@ -125,7 +133,7 @@ class View:
                 self.erased[f"SyncBatchNorm at {places[module]}"] = None
 
     def _adopt_tensors(self, to_copy: set[str]) -> None:
-        """Swap each tensor for a gradient-free alias on the host."""
+        """Swap each tensor for a gradient-free alias on the view's device."""
         snapshot = Snapshot(self.model, skip=shards.is_fsdp1)
         members = _tensors_in(snapshot)
         if empty := [self.name(path) for path, _, _, t in members if nn.parameter.is_lazy(t) or t.is_meta]:
@@ -136,21 +144,25 @@ class View:
         amounts: Counter[torch.device] = Counter()
         for *_, tensor in members:
             amounts[tensor.device] += tensor.numel()
-        self.home = max(amounts, key=amounts.__getitem__, default=HOST)
+        self.home = max(amounts, key=amounts.__getitem__, default=self._inputs_device)
+        gpus = {device for device in amounts if device != HOST}
+        # A model that is spread over several GPUs may not fit on one.
+        self.device = self.home if self.home.type == "cuda" and len(gpus) < 2 and not self._on_host else HOST
         self.strays = [
             f"{self.name(path)} was on {tensor.device}, the rest on {self.home}"
             for path, _, _, tensor in members
             if tensor.device != self.home
         ]
         aliases: dict[int, torch.Tensor] = {}
+        tables = _weight_tables(self.model)
         for path, holder, key, tensor in members:
             if id(tensor) not in aliases:
-                alias = tensor.detach().to(HOST, copy=path in to_copy or tensor.is_inference())
+                # A plain attribute on the host may be there on purpose.
+                device = self.device if tensor.device != HOST or id(holder) in tables else HOST
+                alias = tensor.detach().to(device, copy=path in to_copy or tensor.is_inference())
                 aliases[id(tensor)] = nn.Parameter(alias, False) if isinstance(tensor, nn.Parameter) else alias
             holder[key] = aliases[id(tensor)]
-        for _, holder, key, value in snapshot.members():
-            if (stand_in := self.on_host.stand_in(value)) is not value:
-                holder[key] = stand_in
+        self._legacy_types = [member[1:] for member in snapshot.members() if is_legacy_cuda_type(member[3])]
 
     @contextmanager
     def _borrowed(self) -> Iterator[Snapshot]:
@@ -163,21 +175,44 @@ class View:
             yield original
 
     @contextmanager
-    def active(self) -> Iterator[Snapshot]:
-        """Inside, `self.model` is the view. Gives the model as it was."""
-        with _inference(), self._borrowed() as original:
+    def active(self, device: torch.device | None = None) -> Iterator[Snapshot]:
+        """Inside, `self.model` is the view, on its own device or, for a trace, the host. Gives the model as it was."""
+        device = device or self.device
+        with inference(device), self._borrowed() as original:
             self._edited.restore()
+            self._redirect = Redirect(device, self.redirected)
+            for holder, key, value in self._legacy_types:
+                holder[key] = self._redirect.stand_in(value)
+            if device != self.device:
+                self._double_on_host()
             yield original
+
+    def _double_on_host(self) -> None:
+        """A trace reads only a weight's shape, so its double has no values, and its memory is never touched."""
+        members, tables = _tensors_in(self._edited), _weight_tables(self.model)
+        read = {id(t) for path, holder, _, t in members if id(holder) not in tables and "_flat_weight" not in path}
+        for _, holder, key, tensor in members:
+            if tensor.device != HOST and id(tensor) not in self._host_doubles:
+                has_values = id(tensor) in read or tensor.layout != torch.strided
+                double = tensor.to(HOST) if has_values else torch.empty_like(tensor, device=HOST)
+                double = nn.Parameter(double, False) if isinstance(tensor, nn.Parameter) else double
+                self._host_doubles[id(tensor)], self._originals[_torch.storage_of(double)] = double, tensor
+            holder[key] = self._host_doubles.get(id(tensor), tensor)
+
+    def original_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The view's own tensor, for its double in a trace."""
+        found = self._originals.get(_torch.storage_of(tensor), tensor)
+        return found if (found.shape, found.dtype) == (tensor.shape, tensor.dtype) else tensor
 
     @contextmanager
     def redirecting(self, draws: PythonRandom | None = None) -> Iterator[None]:
         """For the model's own code only: devices, collectives and Python's random numbers become local."""
         swaps = [
-            *self.on_host.substitutes(),
+            *self._redirect.substitutes(),
             *collectives.substitutes(self.erased.setdefault),
             *(draws or PythonRandom(self.seeded.reseed)).substitutes(),
         ]
-        with patching.substituted(swaps, self.namespaces), self.on_host:
+        with patching.substituted(swaps, self.namespaces), self._redirect:
             yield
 
     def call(self, entry: Entry, named: Mapping[str, Any], draws: PythonRandom | None = None) -> Outcome:
@@ -191,19 +226,25 @@ class View:
         self.seeded.reseed(seed)
         with self.active() as original, fast_path.in_padded_encoders_only(), self.seeded:
             held = [value for value in original.values() if isinstance(value, torch.Tensor)]
-            with WriteGuard([*self.tensors.values(), *held]):
+            with ExitStack() as stack:
+                if self.device != HOST:
+                    stack.enter_context(full_float32())
+                    stack.enter_context(HostRehearsal())
+                stack.enter_context(WriteGuard([*self.tensors.values(), *held]))
                 yield
 
     @contextmanager
     def session(self, seed: int = 0) -> Iterator[Runner]:
         """Eager calls in a row, from the model's initial state."""
         with self.eager(seed):
-            yield lambda entry, tensors: _detached(self.call(entry, entry.filled(cloned(tensors))))
+            yield lambda entry, tensors: detached(self.call(entry, entry.filled(entry.placed(tensors, self.device))))
 
     def record(self, entry: Entry, tensors: Sequence[torch.Tensor], variation: Variation) -> list[Any]:
         """Inside `eager`: what one call returns and writes, as terms over its inputs."""
         variation.edit_model()
-        named = variation.edit_arguments(entry.filled(inputs := [tensor.clone() for tensor in tensors]))
+        named = variation.edit_arguments(
+            entry.filled(inputs := entry.placed([t.clone() for t in tensors], self.device))
+        )
         self.seeded.reseed(0)
         with Recording(inputs) as recording:
             outcome = self.call(entry, named, PythonRandom(self.seeded.reseed, variation.draws))
@@ -220,7 +261,8 @@ class View:
         with self.active(), ExitStack() as stack:
             for _, holder, key, tensor in _tensors_in(Snapshot(self.model)):
                 holder[key] = tensor.to(device, copy=writes or not isinstance(tensor, nn.Parameter))
-            if (self.on_host.redirected and device == HOST) or any("distributed" in note for note in self.erased):
+            if self.redirected or any("distributed" in note for note in self.erased):
+                self._redirect = Redirect(device, self.redirected)
                 stack.enter_context(self.redirecting())
             stack.enter_context(fast_path.in_padded_encoders_only())
             yield wrappers.find_method(self.model, entry.attribute)
@@ -243,36 +285,17 @@ class View:
                 "check that the example has every argument, with the right shapes and dtypes.",
             ) from error
 
-    def run_original(self, entry: Entry, tensors: Sequence[torch.Tensor]) -> Outcome:
-        """One call through the user's own wrappers, on their own devices, in eval mode."""
-        modules = list(nn.Module.modules(self.model))
-        modes = [(module, vars(module).get("training")) for module in modules]
-        # Sharding machinery sets itself up during its first call, and must keep what it did.
-        before = self.snapshot(skip=shards.is_fsdp1)
-        protected = [] if self._gathered else [tensor for *_, tensor in _tensors_in(before)]
-        protected += [b for module in modules for b in module._buffers.values() if type(b) is torch.Tensor]
-        device = next((p.device for m in modules for p in m._parameters.values() if p is not None), self.home)
-        try:
-            with (
-                _inference(),
-                shards.left_as_found(self.model),
-                fast_path.in_padded_encoders_only(),
-                _torch.Seeded() as seeded,
-                patching.substituted(PythonRandom(seeded.reseed).substitutes(), self.namespaces),
-                WriteGuard(protected),
-            ):
-                self._set_eval()
-                arguments = Arguments(named := entry.filled(cloned(tensors, device)))
-                result = entry.invoke(wrappers.find_method(self.model, entry.attribute), named)
-                return _detached(Outcome(result, arguments))
-        finally:
-            before.restore()
-            for module, training in modes:
-                if training is not None:
-                    vars(module)["training"] = training
+
+def _weight_tables(model: nn.Module) -> set[int]:
+    return {id(table) for module in nn.Module.modules(model) for table in (module._parameters, module._buffers)}
 
 
-def _detached(outcome: Outcome) -> Outcome:
+def set_mode(model: nn.Module, keeps_modes: bool) -> None:
+    if not (keeps_modes or isinstance(model, torch.fx.GraphModule)):  # an exported program has no modes
+        model.eval()
+
+
+def detached(outcome: Outcome) -> Outcome:
     """A result's tensors as private host copies: they may be views of state, which later calls change."""
 
     def whole(tensor: Any) -> torch.Tensor:

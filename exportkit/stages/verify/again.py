@@ -22,8 +22,11 @@ from exportkit.graph.program import Program
 from exportkit.results import OtherStructure
 from exportkit.stages import commit
 from exportkit.stages import precision as precisions
+from exportkit.stages.prepare.devices import HOST
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.stage import Request, prepare
+from exportkit.stages.prepare.tf32 import full_float32
+from exportkit.stages.prepare.view import inference
 from exportkit.stages.verify import stored
 from exportkit.stages.verify.accuracy import policy
 from exportkit.stages.verify.checker import is_out_of_memory
@@ -31,7 +34,6 @@ from exportkit.stages.verify.compare import compare
 from exportkit.stages.verify.locate import Lowering
 from exportkit.stages.verify.options import Verify
 from exportkit.stages.verify.probe import Probe, share_scales
-from exportkit.stages.verify.reference import full_float32
 from exportkit.stages.verify.segments import Segments
 from exportkit.stages.verify.stage import devices_to_check
 
@@ -59,7 +61,9 @@ class _Live:
         request = Request(model, **calls if name == "forward" else {"methods": {name: calls["examples"]}})
         request.modes = manifest.modes
         numbers = {path for path, spec in structure.walk(signature.arguments) if spec.kind == "number"}
-        self._prepared = prepared = prepare(request, Ranks(False), numbers)
+        prepared = prepare(request, Ranks(False), numbers)
+        assert prepared is not None
+        self._prepared = prepared
         prepared.view.check_runs(entry := prepared.entries[0], inputs)
         self.probe = probe = Probe(name, entry, signature, prepared.view, lambda: self._captured.program, [inputs], [])
         try:
@@ -110,15 +114,16 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             (name, _made_up_inputs(m.signature)) for name, m in manifest.methods.items() if name not in dict(calls)
         ]
 
-    with console.quiet(), torch.no_grad(), full_float32():
+    with console.quiet(), inference(HOST), full_float32():
         live = [_Live(model, manifest, *call) for call in calls if model is not None]
         for name in {one.probe.name for one in live}:
             share_scales([one.probe for one in live if one.probe.name == name])
-        if not (devices := devices_to_check(options, manifest.device_type)):
+        devices, report.checks = devices_to_check(options, backend, manifest)
+        if not devices:
             report.checks.append(Check("all", str(manifest.device_type), "not run", f"it runs on {manifest.runs_on}"))
         for device in devices:
             try:
-                replica = Replica(backend, file.parent, manifest, device)
+                replica = Replica(backend, file.parent, manifest, device, for_a_check=True)
                 report.checks += [one.check(replica, backend, options, number) for number, one in enumerate(live, 1)]
                 report.checks += [] if live else stored.check_on(replica, file.parent, manifest, options.tolerance)
             except Exception as error:

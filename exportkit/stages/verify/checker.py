@@ -47,6 +47,7 @@ class Checker:
         self.program, self.manifest = program, manifest
         self.passed: list[Passed] = []  # on the first device that ran
         self.failures: list[tuple[Check, Probe | None, torch.device | None]] = []
+        self._refused: set[Probe] = set()
         self._chance = _torch.Seeded() if any(map(is_random, program.nodes())) else nullcontext()
 
     def _ask_file(self, replica: Replica, probe: Probe) -> Tensors:
@@ -101,9 +102,12 @@ class Checker:
         """All calls come before all comparisons, so a result that a later call overwrites is caught."""
         results = []
         for probe in filter(self.accuracy.binds, probes):
+            if probe in self._refused and replica.device.type != "cpu":  # a GPU may not survive it
+                continue
             try:
                 results.append((probe, self._ask_file(replica, probe)))
             except Exception as error:
+                self._refused |= set() if is_out_of_memory(error, replica.device) else {probe}
                 if is_out_of_memory(error, replica.device):
                     self.note(Check(probe.name, label, "not run", "out of memory"))
                 elif not self.within_limits(probe):

@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 from exportkit import structure
+from exportkit.artifact.replica import open_native
 from exportkit.artifact.report import LayerError
 from exportkit.backend import Backend
 from exportkit.graph import interpreter, slices
@@ -86,7 +87,7 @@ class Lowering:
         return self.open(program)(inputs)
 
     def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
-        runner = self.backend.load(path, self.device)
+        runner = open_native(self.backend, path, self.device, {})
         return lambda inputs: [y.cpu() for y in runner("forward", [x.to(self.device, copy=True) for x in inputs])]
 
     def is_wrong(self, program: Program, inputs: Tensors) -> bool:
@@ -111,8 +112,8 @@ class SimulatedLowering(Lowering):
         return run
 
 
-def _graph_agrees(program: Program, probe: Probe, accuracy: Accuracy) -> bool:
-    got = None if probe.other_structure else probe.through(program)
+def _graph_agrees(program: Program, probe: Probe, accuracy: Accuracy, on_host: bool = False) -> bool:
+    got = None if probe.other_structure else probe.through(program, on_host=on_host)
     return got is not None and accuracy.judge(probe, got).status != "failed"
 
 
@@ -120,7 +121,7 @@ def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, ac
     if not _graph_agrees(final, probe, accuracy):
         program, culprit = traced.copy(), None
         passes = iter(PASSES)
-        while _graph_agrees(program, probe, accuracy):
+        while _graph_agrees(program, probe, accuracy, on_host=True):  # its devices are not lifted yet
             if (culprit := next(passes, None)) is None:
                 program = final
                 break
@@ -171,7 +172,9 @@ def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
 
             def record(_: Any, __: Any, result: Any, path: str = path) -> None:
                 with suppress(Exception):
-                    finished.append(((path, counts[path]), [t.clone() for t in structure.tensors_of(result)]))
+                    finished.append(
+                        ((path, counts[path]), [t.to("cpu", copy=True) for t in structure.tensors_of(result)])
+                    )
                 counts[path] += 1
 
             torch.nn.Module.register_forward_hook(module, record)

@@ -18,6 +18,8 @@ from exportkit.console import log
 from exportkit.graph import interpreter
 from exportkit.graph.program import Program
 from exportkit.results import flat_outputs
+from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.tf32 import full_float32
 from exportkit.stages.prepare.view import View
 from exportkit.stages.verify import chance, precise, segments
 from exportkit.stages.verify.compare import compare, is_inexact
@@ -106,14 +108,16 @@ class Probe:
         """For the steady outputs."""
         return [self._target(index, want) for index, want in self.steady(list(enumerate(self.want)))]
 
-    def through(self, program: Program, call: interpreter.Step = interpreter.plainly) -> Tensors | None:
-        """The steady outputs of a program's graph, or None if it fails."""
+    def through(
+        self, program: Program, call: interpreter.Step = interpreter.plainly, on_host: bool = False
+    ) -> Tensors | None:
+        """The steady outputs of a program's graph, or None if it fails. It runs where the model ran, to round alike."""
+        graph, device = program.methods[self.entry.name].graph, HOST if on_host else self.view.device
         outputs, state = [], self.first_inputs(program)[len(self.calls[0]) :]
         try:
             for tensors in self.calls:
-                results = interpreter.run(
-                    program.methods[self.entry.name].graph, program.weights, [*tensors, *state], call=call
-                )
+                with full_float32():
+                    results = interpreter.run(graph, program.weights, [*tensors, *state], call=call, device=device)
                 outputs += results[: len(self.signature.returned)]
                 state = results[len(self.signature.returned) :]
         except Exception:

@@ -92,12 +92,13 @@ class _Planner:
             except OtherStructure as error:
                 probe.other_structure = str(error)
             except Exception as error:
-                reason = type(error).__name__
+                is_full = isinstance(error, torch.OutOfMemoryError)
+                reason = "out of memory" if is_full else f"the model rejects it ({type(error).__name__})"
                 continue
             self.plan.probes.append(probe)
             return
         if flags.get("must_run", True):
-            self.plan.dropped.append(Check(self.prefix + name, "model", "not run", f"the model rejects it ({reason})"))
+            self.plan.dropped.append(Check(self.prefix + name, "model", "not run", reason))
 
     def options(
         self, sequence: Sequence[conditions.Sizes], style: Style, fall_back: bool

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 
 from exportkit.artifact.report import Check
@@ -17,23 +13,9 @@ from exportkit.stages.verify.accuracy import Elementwise
 from exportkit.stages.verify.probes import Plan
 
 
-@contextmanager
-def full_float32() -> Iterator[None]:
-    """TF32, on by default in GPU convolutions, would drown the differences that the checks look for."""
-    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    before = [(setting, setting.fp32_precision) for setting in settings] if torch.cuda.is_available() else []
-    try:
-        for setting, _ in before:
-            setting.fp32_precision = "ieee"
-        yield
-    finally:
-        for setting, value in before:
-            setting.fp32_precision = value
-
-
 def check_view(prepared: Prepared, plan: Plan, autocast: set[torch.dtype]) -> list[Check]:
     view = prepared.view
-    if not (view.differs_from_original or view.on_host.redirected):
+    if not (view.differs_from_original or view.redirected):
         return []
     talks = any(note.startswith("torch.distributed.") for note in view.erased)
     lower = shards.compute_dtypes(view.model) | (autocast if view.home.type != "cpu" else set())
@@ -45,8 +27,7 @@ def check_view(prepared: Prepared, plan: Plan, autocast: set[torch.dtype]) -> li
             if talks and not prepared.originals and torch.distributed.get_world_size() > 1:
                 checks.append(Check(probe.name, "original model", "not run", "its collectives would need every rank"))
                 continue
-            with full_float32():
-                result = prepared.original(entry, number)
+            result = prepared.original(entry, number)
             if isinstance(result, ExportError):
                 reason = result.message.partition(":")[0]
                 checks.append(Check(probe.name, "original model", "not run", f"it cannot run here as it is ({reason})"))

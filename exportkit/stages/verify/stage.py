@@ -13,7 +13,7 @@ import torch
 
 from exportkit import _torch
 from exportkit.artifact.manifest import FileRecord, Manifest
-from exportkit.artifact.replica import Replica, resolve_device, visible_devices
+from exportkit.artifact.replica import Replica, resolve_device, visible_devices, why_unusable
 from exportkit.artifact.report import Check, Report
 from exportkit.backend import Backend, checked_options
 from exportkit.console import progress
@@ -21,20 +21,33 @@ from exportkit.errors import ArtifactError, VerifyError, listing
 from exportkit.graph.program import Program
 from exportkit.stages import precision as precisions
 from exportkit.stages.lower import lower
+from exportkit.stages.prepare.tf32 import full_float32
 from exportkit.stages.verify import locate, rows, stored
 from exportkit.stages.verify.accuracy import Elementwise, policy
 from exportkit.stages.verify.checker import Checker, is_out_of_memory
 from exportkit.stages.verify.options import Verify
-from exportkit.stages.verify.reference import full_float32
 from exportkit.stages.verify.segments import Segments
 
 if TYPE_CHECKING:
     from exportkit.captured import Captured
 
 
-def devices_to_check(options: Verify, device_type: str | None = None) -> list[torch.device]:
+def devices_to_check(options: Verify, backend: Backend, manifest: Manifest) -> tuple[list[torch.device], list[Check]]:
+    """Also says which GPUs are left out, and why. One that the user has named never is."""
     devices = dict.fromkeys(map(resolve_device, options.devices)) if options.devices else visible_devices()
-    return [device for device in devices if device_type in (None, device.type)]
+    fitting = [device for device in devices if manifest.device_type in (None, device.type)]
+    if options.devices:
+        return fitting, []
+    models = {device: torch.cuda.get_device_name(device) for device in fitting if device.type == "cuda"}
+    built_for = {model for model in models.values() if model in (manifest.runs_on or "")}
+    reasons = {
+        device: f"the file runs on {manifest.runs_on}"
+        if built_for and model not in built_for
+        else why_unusable(backend, device)
+        for device, model in models.items()
+    }
+    left_out = [Check("all", str(device), "not run", reason) for device, reason in reasons.items() if reason]
+    return [device for device in fitting if not reasons.get(device)], left_out
 
 
 @dataclass
@@ -53,7 +66,7 @@ def _check_device(checker: Checker, written: Written, captured: Captured, device
     progress(f"checking on {label}")
     manifest = written.manifest
     try:
-        replica = Replica(written.backend, written.path.parent, manifest, device)
+        replica = Replica(written.backend, written.path.parent, manifest, device, for_a_check=True)
     except ArtifactError as error:
         short = is_out_of_memory(error, device)
         checker.note(
@@ -111,7 +124,8 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
 
     if accuracy.needs_float_check and not checker.failures:
         _check_before_rounding(written, captured)
-    devices = devices_to_check(options, manifest.device_type)
+    devices, left_out = devices_to_check(options, backend, manifest)
+    report.checks += left_out
     lowering = locate.Lowering(backend, written.options, next(iter(devices), torch.device("cpu")))
     for device in devices if not checker.failures else ():
         _check_device(checker, written, captured, device, str(device))
@@ -121,7 +135,7 @@ def cross_check(captured: Captured, written: Written, options: Verify | None, pr
         checker.note(Check("the file itself", str(manifest.device_type), "not run", reason, essential=True))
         lowering = locate.Lowering(written.stand_in, checked_options(written.stand_in, None), torch.device("cpu"))
     passed = checker.passed
-    if backend.runs_on_torch and not checker.failures:
+    if backend.runs_on_torch and not (checker.failures or manifest.device_type):
         progress("checking on a simulated GPU")
         checker.on_simulated_gpu(backend, written.path.parent, manifest, program, [result.probe for result in passed])
     if checker.failures:

@@ -23,7 +23,7 @@ class LegacyMethods(TorchFunctionMode):
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if func is torch.Tensor.new:
-            return legacy_type("Tensor", args[0].dtype)(*args[1:])
+            return legacy_type("Tensor", args[0].dtype, place=args[0].device)(*args[1:])
         if func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], LegacyType):
             return args[0].to(args[1].dtype)
         return func(*args, **kwargs or {})

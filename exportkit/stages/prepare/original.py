@@ -1,0 +1,55 @@
+"""Calls the model as the user has it: through its own wrappers, on its own devices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from exportkit import _torch, patching
+from exportkit.calls import Entry
+from exportkit.stages.prepare import fast_path, shards, wrappers
+from exportkit.stages.prepare.ambient import Ambient
+from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.python_random import PythonRandom
+from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard
+from exportkit.stages.prepare.tf32 import full_float32
+from exportkit.stages.prepare.view import Outcome, detached, inference, set_mode
+from exportkit.writes import Arguments
+
+
+def _input_device(model: nn.Module, entry: Entry) -> torch.device:
+    parameters = (p for module in nn.Module.modules(model) for p in module._parameters.values() if p is not None)
+    own = next((parameter.device for parameter in parameters), None)
+    return shards.compute_device(model) or own or next((d for d in entry.devices if d != HOST), HOST)
+
+
+def run_original(model: nn.Module, entry: Entry, tensors: Sequence[torch.Tensor], keeps_modes: bool) -> Outcome:
+    """One call that leaves the model as it was. For a sharded model it is a collective."""
+    modules = list(nn.Module.modules(model))
+    modes = [(module, vars(module).get("training")) for module in modules]
+    ambient = Ambient([*modules, *Snapshot(model, skip=shards.is_fsdp1).values()], [entry.attribute])
+    # Sharding machinery sets itself up during its first call, and must keep what it did.
+    before = Snapshot(model, shards.is_fsdp1, ambient.variables.values())
+    held = [] if shards.is_sharded(model) else [t for *_, t in before.members() if isinstance(t, torch.Tensor)]
+    buffers = [b for module in modules for b in module._buffers.values() if type(b) is torch.Tensor]
+    device = _input_device(model, entry)
+    try:
+        with (
+            inference(device),
+            full_float32(),
+            shards.left_as_found(model),
+            fast_path.in_padded_encoders_only(),
+            _torch.Seeded() as seeded,
+            patching.substituted(PythonRandom(seeded.reseed).substitutes(), patching.namespaces_of(modules)),
+            WriteGuard([*held, *buffers]),
+        ):
+            set_mode(model, keeps_modes)
+            arguments = Arguments(named := entry.filled(entry.placed(tensors, device)))
+            return detached(Outcome(entry.invoke(wrappers.find_method(model, entry.attribute), named), arguments))
+    finally:
+        before.restore()
+        for module, training in modes:
+            if training is not None:
+                vars(module)["training"] = training
