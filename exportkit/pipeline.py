@@ -17,7 +17,7 @@ from exportkit.backend import Backend, find_backend
 from exportkit.building import Target, build
 from exportkit.captured import Captured
 from exportkit.errors import InputError
-from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.devices import HOST, host_by_default
 from exportkit.stages.prepare.ranks import Ranks, with_all_cores
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.prepare.view import inference
@@ -32,10 +32,9 @@ __all__ = ["Captured", "bench", "capture", "export"]
 
 @contextmanager
 def _exclusive() -> Iterator[None]:
-    on_host = nullcontext() if torch.get_default_device() == HOST else HOST
     # Runtimes and compilers change the current GPU.
     same_gpu = torch.cuda.device(torch.cuda.current_device()) if torch.cuda.is_initialized() else nullcontext()
-    with console.quiet(), console.showing_progress(), on_host, same_gpu, inference(HOST), with_all_cores():
+    with console.quiet(), console.showing_progress(), host_by_default(), same_gpu, inference(HOST), with_all_cores():
         yield
 
 

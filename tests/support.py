@@ -1,6 +1,7 @@
 """Small models and checks that many tests share. The checks use torch's own comparison, not exportkit's."""
 
 import copy
+import os
 import subprocess
 import sys
 import zipfile
@@ -13,6 +14,13 @@ from torch import nn
 
 import exportkit
 from exportkit.structure import tensors_of
+
+ON_MOCK = "MOCK_GPUS" in os.environ
+if ON_MOCK and torch.cuda.is_available():
+    import mock_gpu
+
+    mock_gpu.install()
+    mock_gpu.borrow_onnx_numbers()
 
 # torch.jit's functions, which newer torch has only under these names.
 jit = SimpleNamespace(
@@ -69,16 +77,15 @@ def natively(path, device="cpu"):
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [port.name for port in session.get_inputs()]
         return lambda *flat: list(
-            map(torch.as_tensor, session.run(None, {n: t.numpy() for n, t in zip(names, flat, strict=True)}))
+            map(torch.as_tensor, session.run(None, {n: t.numpy(force=True) for n, t in zip(names, flat, strict=True)}))
         )
-    module = (
-        jit.load(path, map_location=device) if path.suffix == ".pt" else torch.export.load(path).module().to(device)
-    )
-    return lambda *flat: tensors_of(module(*flat))
+    with torch.device("cpu"):
+        module = jit.load(path, device) if path.suffix == ".pt" else torch.export.load(path).module().to(device)
+    return lambda *flat: tensors_of(module(*(tensor.to(device) for tensor in flat)))
 
 
 def assert_same(got, want, tolerance=1e-4):
-    torch.testing.assert_close(tensors_of(got), tensors_of(want), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(tensors_of(got), tensors_of(want), rtol=tolerance, atol=tolerance, check_device=False)
 
 
 def check(model, examples, probes, reference=None, backends=BACKENDS, tolerance=1e-4, **settings):

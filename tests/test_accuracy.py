@@ -133,3 +133,8 @@ def test_no_file_holds_an_id_of_the_example(ids, tmp_path):
     exportkit.export(Net(lambda s, ids: ids * 1), torch.tensor(ids), path=tmp_path / "m.onnx")
     stored = b"".join(map(contents, tmp_path.iterdir()))
     assert not any(form in stored for n in ids for form in (n.to_bytes(8, "little"), str(n).encode()))
+
+
+def test_result_that_is_zero_but_for_rounding_is_no_false_alarm():
+    model = Net(lambda s, x: torch.nn.functional.layer_norm(s.a(x), (6,)).mean(1))
+    assert exportkit.export(model, torch.randn(3, 6)).report.status == "passed"

@@ -277,6 +277,36 @@ def test_workers_respect_memory_and_are_spread_over_gpus(folder, monkeypatch):
     assert sorted(workers.locally(jobs[:3], folder, None)) == ["4", "4", "5"]
 
 
+SMI = """#!/bin/sh
+[ "$1" = -L ] || { echo "0, GPU-a, 5000"; echo "1, GPU-b, [N/A]"; exit; }
+echo "GPU 0: NVIDIA L4 (UUID: GPU-a)"
+echo "GPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-b)"
+echo "  MIG 1g.5gb      Device  0: (UUID: MIG-c)"
+"""
+
+
+def test_no_more_workers_than_fit_on_each_gpu_or_mig_instance(folder, monkeypatch, tmp_path):
+    (program := tmp_path / "nvidia-smi").write_text(SMI)
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(workers, "default_count", lambda jobs: 16)
+    assert workers.assign_gpus([job(folder, "linear")] * 16, None) == ["GPU-a", "MIG-c"] * 2
+
+
+def test_warm_worker_gives_each_job_the_gpus_of_its_moment(folder, monkeypatch, tmp_path):
+    (folder / "seeing.py").write_text(
+        "import os\ndef build(): raise OSError('on ' + os.environ['CUDA_VISIBLE_DEVICES'])"
+    )
+    worker, seeing = workers.Worker(1), job(folder, "linear", source="seeing.py:build", name="seeing")
+    for name in ("MIG-c", "3"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", name)
+        (tmp_path / name / seeing.name).mkdir(parents=True)
+        worker.run(seeing, tmp_path / name)
+        assert any(f"on {name}" in file.read_text() for file in (tmp_path / name / seeing.name).iterdir())
+    worker.close()
+
+
 def test_ray_retries_a_lost_worker(folder, tmp_path):
     code = """
 import sys, ray

@@ -225,3 +225,11 @@ def test_folder_of_several_checkpoints_needs_a_choice(tmp_path):
 def test_key_may_be_a_number():
     folds = {fold: nn.Linear(2, 2).state_dict() for fold in (0, 1)}
     assert torch.equal(exportkit.load_weights(nn.Linear(2, 2), folds, key=1).weight, folds[1]["weight"])
+
+
+def test_layer_saved_on_its_own_that_the_model_lacks():
+    layers = [nn.Linear(2, 2) for _ in range(3)]
+    with pytest.raises(exportkit.CheckpointError, match=r"not in the model: 2\.weight"):
+        exportkit.load_weights(
+            nn.Sequential(*layers[:2]), {str(n): layer.state_dict() for n, layer in enumerate(layers)}
+        )

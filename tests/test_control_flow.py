@@ -9,6 +9,8 @@ from torch import nn
 import exportkit
 from support import Net, assert_same, check, natively, rows, sequences
 
+pytestmark = pytest.mark.usefixtures("each_device")
+
 
 def two_ifs(self, x):
     y = self.a(x)
@@ -125,7 +127,7 @@ ON_SIZES = [
     lambda s, x: (
         x.data + torch.autograd.Variable(torch.FloatTensor(x.size(0), 1, 6).zero_()) + x.new(x.size(1), 1).fill_(1)
     ),
-    lambda s, x: torch.from_numpy(np.exp(x.numpy()) - np.median(x.numpy(), axis=1, keepdims=True)),
+    lambda s, x: torch.from_numpy(np.exp(x.cpu().numpy()) - np.median(x.cpu().numpy(), axis=1, keepdims=True)),
 ]
 
 
@@ -188,7 +190,7 @@ def test_autocast_region():
 
 @torch.library.custom_op("exportkit_tests::triple", mutates_args=())
 def triple(x: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(x.numpy() * 3)
+    return torch.from_numpy(x.cpu().numpy() * 3).to(x.device)
 
 
 triple.register_fake(torch.empty_like)

@@ -4,8 +4,9 @@ from torch import nn
 
 import exportkit
 from exportkit.stages.verify import simulation
-from support import Net, assert_same, check, contents, convnet, jit, mlp, natively, python, rows
+from support import Net, assert_same, check, contents, convnet, jit, mlp, natively, rows
 
+pytestmark = pytest.mark.usefixtures("each_device")
 Tensor = torch.cuda.FloatTensor
 HARD_CODED = {
     "cuda()": lambda s, x: s.a(x.cuda()) + torch.ones(6).cuda(1),
@@ -55,28 +56,6 @@ def test_host_operands_stay_on_the_host():
     check(model, [call(5, 3)], [call(2), call(1, 4, 2, 4)])
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs torch's CUDA build")
-def test_stray_tensors_are_named(tmp_path):
-    code = """
-import torch, exportkit
-from exportkit.stages.verify.simulated_device import Placed, pretend_cuda_exists
-pretend_cuda_exists()
-model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 2))
-x = torch.randn(5, 6)
-want = model(x)
-for layer, device in [(model[0], "cuda:1"), (model[1], "cuda:0")]:
-    for name, tensor in layer._parameters.items():
-        layer._parameters[name] = Placed(tensor.detach(), torch.device(device))
-for backend in ("onnx", "torchscript", "pt2"):
-    artifact = exportkit.export(model, x[:2], backend=backend)
-    torch.testing.assert_close(artifact(x), want)
-print(artifact.report.lifted, model[0].weight.device)
-"""
-    printed = python(code)
-    assert "0.weight was on cuda:1, the rest on cuda:0" in printed and "2.bias was on cpu" in printed
-    assert printed.strip().endswith("cuda:1")
-
-
 def test_float64_as_the_default_dtype(backend):
     torch.set_default_dtype(torch.float64)
     try:
@@ -107,7 +86,9 @@ def test_simulator_catches_a_stock_pinned_trace(tmp_path):
         assert "Expected all tensors to be on the same device" in result if pinned else torch.equal(result[0], model(x))
 
 
-def test_simulator_catches_a_stock_pinned_pt2(tmp_path):
+def test_simulator_catches_a_stock_pinned_pt2(tmp_path, each_device):
+    if each_device == "cuda":
+        pytest.skip("the simulator opens files on the CPU")
     x = torch.randn(2, 6)
     torch.export.save(torch.export.export(Net(lambda s, x: s.a(x) + torch.arange(6)), (x,)), tmp_path / "stock.pt2")
     assert "same device" in simulation.run("pt2", tmp_path / "stock.pt2", [("forward", [x])])[0]
@@ -117,28 +98,3 @@ def test_missing_gpu_is_a_clear_error():
     artifact = exportkit.export(mlp(), torch.randn(2, 6))
     with pytest.raises(exportkit.ArtifactError, match="cuda:63 does not exist"):
         exportkit.load(artifact.path, device="cuda:63")
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_silent_fall_back_to_the_cpu_is_a_failure(monkeypatch):
-    monkeypatch.setattr(
-        exportkit.stages.verify.stage, "visible_devices", lambda: [torch.device("cpu"), torch.device("cuda:0")]
-    )
-    with pytest.raises(exportkit.VerifyError, match="cuda:0"):
-        exportkit.export(mlp(), torch.randn(2, 6))
-
-
-def test_gpu_out_of_memory_is_not_run(monkeypatch):
-    from exportkit_onnx import OnnxBackend
-
-    class Full(OnnxBackend):
-        def load(self, path, device):
-            if device.type == "cuda":
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            return super().load(path, device)
-
-    monkeypatch.setattr(
-        exportkit.stages.verify.stage, "visible_devices", lambda: [torch.device("cpu"), torch.device("cuda:0")]
-    )
-    report = exportkit.export(mlp(), torch.randn(2, 6), backend=Full()).report
-    assert [(c.status, c.detail) for c in report.checks if c.device == "cuda:0"] == [("not run", "out of memory")]

@@ -79,15 +79,17 @@ CHANGES = {
     "replaced": lambda model: model.load_state_dict(Net(None).state_dict(), assign=True),
     "in place": lambda model: model.a.weight.data.mul_(2),
     "attribute": lambda model: setattr(model, "gain", 3),
+    "new attribute": lambda model: setattr(model, "offset", 1),
     "submodule": lambda model: setattr(model, "a", nn.Linear(6, 6)),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_stale_capture_is_refused(name):
-    model = Net(lambda s, x: s.a(x) * s.gain, gain=2)
+    model = Net(lambda s, x: s.a(x) * s.gain + getattr(s, "offset", 0), gain=2)
     captured = exportkit.capture(model, *rows(2))
     model(*rows(3)[0])
+    model.remark = "no code reads this"
     exportkit.export(captured, verify=False)
     CHANGES[name](model)
     with pytest.raises(exportkit.InputError, match="changed since it was captured"):

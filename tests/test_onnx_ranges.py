@@ -163,3 +163,17 @@ def test_nan_ranks_as_in_torch(name):
     x[0, 3] = x[1, 0] = x[1, 4] = torch.nan
     x[0, 1] = x[2, 5] = torch.inf
     torch.testing.assert_close(tensors_of(artifact(x)), tensors_of(model(x)), equal_nan=True)
+
+
+@pytest.mark.parametrize("function", [torch.sign, torch.median, lambda x: x.median(1), lambda x: x.quantile(0.3, 1)])
+def test_nan_in_order_statistics(function):
+    x = torch.randn(3, 6)
+    artifact = exportkit.export(Net(lambda s, x: function(x)), x)
+    x[1, 2] = torch.nan
+    torch.testing.assert_close(tensors_of(artifact(x)), tensors_of(function(x)), equal_nan=True)
+
+
+def test_phase_that_grows_with_the_length_in_fp16():
+    model = Net(lambda s, x: s.b(torch.sin(torch.arange(x.shape[0])[:, None] * s.a(x).sigmoid())))
+    x = torch.randn(3000, 6)
+    torch.testing.assert_close(exportkit.export(model, x[:3], precision="fp16")(x), model(x), atol=1e-2, rtol=0)

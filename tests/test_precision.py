@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import exportkit
 from support import Net, convnet, mlp, rows
@@ -66,3 +67,22 @@ def test_refusals():
         exportkit.export(mlp(), *rows(2), precision="bf16")
     with pytest.raises(exportkit.PassError, match="No operator can run in fp16"):
         exportkit.export(Net(lambda s, x: x * 1e9), *rows(2), precision="fp16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_stored_probes_of_a_half_model_allow_another_order_of_sums(dtype):
+    layers = [part for _ in range(8) for part in (nn.Linear(96, 96), nn.GELU(), nn.LayerNorm(96))]
+    artifact = exportkit.export(nn.Sequential(*layers).to(dtype).eval(), torch.randn(2, 96).to(dtype), backend="pt2")
+
+    class InTwoHalves(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is not torch.ops.aten.linear.default:
+                return func(*args, **kwargs or {})
+            summed.append(True)
+            x, weight, bias = args
+            return x[:, :48] @ weight[:, :48].T + x[:, 48:] @ weight[:, 48:].T + bias
+
+    summed = []
+    with InTwoHalves():
+        report = exportkit.verify(artifact.path)
+    assert summed and report.status == "passed" and max(check.error for check in report.checks) > 0

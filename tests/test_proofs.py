@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import threading
 import types
 
 import numpy as np
@@ -197,3 +198,66 @@ def test_computed_size_that_the_trace_equates_with_another_is_checked(count, bac
     assert_same(artifact(torch.ones(4, 6)), torch.full((4, 6), 4.0))
     with pytest.raises(exportkit.InputError, match="assumption"):
         artifact(torch.eye(6))
+
+
+def falling_back(self, x):
+    try:
+        return x + x.view(-1, 20).sum(1).mean()
+    except RuntimeError:
+        return x * 2
+
+
+def key_of(size):
+    return f"k{size}"
+
+
+def caching(self, x):
+    if x.shape[0] not in self.cache:
+        self.cache[x.shape[0]] = torch.ones(6)
+    return x * self.cache[x.shape[0]]
+
+
+BY_TEXT = {"k40": 3.0, "(40, 6)": 4.0}
+HIDDEN_TESTS = {
+    "caught error": falling_back,
+    "buffer by name": lambda s, x: x * getattr(s, f"w{x.shape[0]}", 1.0),
+    "key from a helper": lambda s, x: x * BY_TEXT.get(key_of(x.shape[0]), 1.0),
+    "shape as text": lambda s, x: x * BY_TEXT.get(str(tuple(x.shape)), 1.0),
+    "preset entry of a cache": caching,
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_TESTS)
+def test_size_test_that_is_no_comparison(name):
+    model = Net(HIDDEN_TESTS[name], w40=torch.full((6,), 3.0), cache={40: torch.full((6,), 3.0)})
+    check(model, rows(3), rows(1, 7, 40), backends=["onnx"])
+
+
+def test_warm_cache_adds_no_branch():
+    model = Net(caching, cache={})
+    for (x,) in rows(*range(2, 20)):
+        model(x)
+    (artifact,) = check(model, rows(3), rows(5, 50), backends=["onnx"])
+    assert not artifact.report.changed
+
+
+def test_counter_in_thread_local_storage_is_refused():
+    def forward(self, x):
+        self.local.calls = getattr(self.local, "calls", 0) + 1
+        return x * (2 if self.local.calls > 500 else 1)
+
+    with pytest.raises(exportkit.CaptureError, match="calls"):
+        exportkit.export(Net(forward, local=threading.local()), *rows(2))
+
+
+FREE_LENGTHS = {
+    "linspace": lambda x: x * torch.linspace(-1, 1, x.shape[0])[:, None],
+    "hann": lambda x: x * torch.hann_window(x.shape[0])[:, None],
+    "hamming": lambda x: x * torch.hamming_window(x.shape[0], periodic=False)[:, None],
+    "max_pool1d": lambda x: nn.MaxPool1d(3, 2, 1)(x.T[None]),
+}
+
+
+@pytest.mark.parametrize("name", FREE_LENGTHS)
+def test_length_stays_free(name):
+    check(Net(lambda s, x: FREE_LENGTHS[name](x)), rows(6), rows(1, 2, 9, 100), backends=["onnx", "torchscript"])

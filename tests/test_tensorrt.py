@@ -244,6 +244,7 @@ def test_every_name_exists_in_both_packages():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.hardware
 def test_engine_on_a_real_gpu(precision):
     model, inputs = convnet(), [torch.randn(n, 3, 8, 8) for n in (1, 5, 5, 5, 5, 32)]
     artifact = exportkit.export(nn.DataParallel(model), inputs[1], backend="tensorrt", precision=precision)

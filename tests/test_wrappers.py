@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import exportkit
 from support import BACKENDS, Net, assert_same, check, contents, convnet, jit, mlp, rows
 
+pytestmark = pytest.mark.usefixtures("each_device")
 IMAGES = {"shape": (3, 8, 8)}
 WRAPPERS = {
     "DataParallel": nn.DataParallel,
@@ -24,8 +25,10 @@ WRAPPERS = {
 
 
 @pytest.fixture
-def scattering(monkeypatch):
+def scattering(monkeypatch, each_device):
     """Without a GPU DataParallel passes through. This sends it down its real path, with the CPU as both devices."""
+    if each_device == "cuda":
+        return lambda module, cls=nn.DataParallel: cls(module, [0, torch.cuda.device_count() - 1])
     monkeypatch.setattr(
         Scatter, "forward", staticmethod(lambda ctx, devices, sizes, dim, x: x.chunk(len(devices), dim))
     )
@@ -58,7 +61,7 @@ def test_wrapper_is_erased(name, group_of_one):
 def test_stock_trace_fails_on_scatter_and_export_does_not(scattering, tmp_path):
     net = convnet()
     model = scattering(net).eval()
-    with pytest.raises(RuntimeError, match="Could not export Python function call 'Scatter'"):
+    with pytest.raises(RuntimeError, match="Python function call 'Scatter'|as a constant"):
         jit.save(jit.trace(model, rows(4, **IMAGES)[0], check_trace=False), tmp_path / "stock.pt")
     check(model, rows(4, **IMAGES), rows(1, 7, **IMAGES), net)
 

@@ -60,7 +60,7 @@ def _needs_small_values(node: Node) -> bool:
 
 def spell_out_sigmoids(program: Program) -> None:
     for node in program.nodes():
-        if node.target is aten.sigmoid.default and _needs_small_values(node):
+        if node.target in (aten.sigmoid.default, aten.silu.default) and _needs_small_values(node):
             value = node.args[0]
             wide = torch.promote_types(node.meta["val"].dtype, torch.float32)
             steps = [
@@ -69,6 +69,7 @@ def spell_out_sigmoids(program: Program) -> None:
                 (aten.exp.default,),
                 (aten.add.Tensor, 1),
                 (aten.reciprocal.default,),
+                *([(aten.mul.Tensor, value)] if node.target is aten.silu.default else []),
                 (aten.to.dtype, node.meta["val"].dtype),
             ]
             with node.graph.inserting_before(node):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -78,12 +78,26 @@ class Assumptions:
         import sympy
 
         expr, answer = condition.node.expr, evaluate(condition)
-        told = expr if answer else sympy.Not(expr)
-        for part in told.args if isinstance(told, sympy.And) else [told]:
+        self._note_told(expr if answer else sympy.Not(expr))
+        return answer
+
+    def _note_told(self, told: Any) -> None:
+        for part in told.args if told.func.__name__ == "And" else [told]:
             with suppress(KeyError):  # not about the inputs alone
                 if (found := to_condition(part, self.symbols)) is not True:
                     self.asked.setdefault(conditions.simplified(found), current_line())
-        return answer
+
+    @contextmanager
+    def catchable(self) -> Iterator[None]:
+        """Around an operator. If it raises, Python code learns what it found out about sizes, as if it had asked."""
+        start = len(self._guards)
+        try:
+            yield
+        except Exception:
+            for guard in self._guards[start:]:
+                self._guards.asked_by_model.add(id(guard))
+                self._note_told(guard.expr)
+            raise
 
     def on_inputs(self) -> dict[conditions.Expr, Line | None]:
         """Each condition on the inputs' sizes, with the line where it arose."""

@@ -91,7 +91,8 @@ def open_native(
 ) -> Runner:
     load = functools.partial(backend.open, file, device, request or Opening())
     try:
-        return _GpuRunner(load, device) if device.type == "cuda" else load()
+        with torch.device("cpu"):  # torch's own readers fail under another default device
+            return _GpuRunner(load, device) if device.type == "cuda" else load()
     except ExportError:
         raise
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -194,6 +195,9 @@ def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, It
         raise CheckpointError(_pickle_note(pickled).strip())
 
     used, holders = set(best.pairs.values()), {item.holder for item in best.pairs.values()}
+    if len(holders) > 1:  # layers that were saved one by one, by their number
+        lists = {holder.rstrip(string.digits) for holder in holders if holder[-1:].isdigit()}
+        holders |= {i.holder for i in items if i.holder[-1:].isdigit() and i.holder.rstrip(string.digits) in lists}
     extra = [
         i.name
         for i in items

@@ -74,7 +74,15 @@ emits("logical_not")(lambda g, x: ~x.to(torch.bool))
 emits(both("bitwise_not"))(lambda g, x: ~x if x.dtype == torch.bool else g.BitwiseNot(x))
 emits(both("maximum") + " clamp_min max.other")(lambda g, a, b: integers.larger(g, *promoted(g, a, b)))
 emits(both("minimum") + " clamp_max min.other")(lambda g, a, b: integers.smaller(g, *promoted(g, a, b)))
-emits(both("sign"))(lambda g, x: integers.sign(x) if x.dtype == torch.int64 else g.Sign(x))
+
+
+@emits(both("sign"))
+def sign(g: Builder, x: Value) -> Value:
+    if x.dtype.is_floating_point:  # torch gives 0 for NaN
+        return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return integers.sign(x) if x.dtype == torch.int64 else g.Sign(x)
+
+
 emits("relu")(lambda g, x: integers.larger(g, x, g.constant(0)) if x.dtype == torch.int64 else g.Relu(x))
 emits(both("rsqrt"))(lambda g, x: g.Reciprocal(g.Sqrt(x.to(g.result.dtype))))
 emits(both("log2"))(lambda g, x: g.Log(x.to(g.result.dtype)) / math.log(2))

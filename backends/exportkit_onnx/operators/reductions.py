@@ -121,13 +121,13 @@ emits("std.correction")(lambda g, *arguments: g.Sqrt(var_mean(g, *arguments)[0])
 emits("prims::var")(lambda g, x, dims, correction, *_: var_mean(g, x, dims, correction, False)[0])
 
 
-@emits("any")
+@emits("any _is_any_true")
 def any_(g: Builder, x: Value, dims: Any = None, keep: Any = False) -> Value:
     axes = [] if dims == [] else axes_of(x, dims)
     return reduce(g, "ReduceSum", x.to(torch.bool).to(torch.float32), axes, keep) > 0  # ReduceMax has no empty case
 
 
-emits("all")(lambda g, x, dims=None, keep=False: ~any_(g, (~x.to(torch.bool)).shaped(x.shape), dims, keep))
+emits("all _is_all_true")(lambda g, x, dims=None, keep=False: ~any_(g, (~x.to(torch.bool)).shaped(x.shape), dims, keep))
 
 
 @emits("linalg_vector_norm")

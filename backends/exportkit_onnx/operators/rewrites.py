@@ -75,10 +75,16 @@ def kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     return [part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in x.sort(dim=dim, stable=True)]
 
 
-rewrites("median.dim")(
-    lambda x, dim, keepdim=False: kthvalue(x, (x.shape[dim] + 1) // 2 if x.ndim else 1, dim, keepdim)
-)
-rewrites("median.default")(lambda x: kthvalue(x.reshape(-1), (x.numel() + 1) // 2)[0])
+@rewrites("median.dim")
+def median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    values, indices = kthvalue(x, (x.shape[dim] + 1) // 2 if x.ndim else 1, dim, keepdim)
+    if not (x.ndim and x.is_floating_point()):
+        return values, indices
+    largest, place = x.max(dim, keepdim)  # the first NaN, if there is one
+    return torch.where(largest.isnan(), largest, values), torch.where(largest.isnan(), place, indices)
+
+
+rewrites("median.default")(lambda x: median(x.reshape(-1), 0)[0])
 
 
 @rewrites("quantile")
@@ -88,6 +94,7 @@ def quantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, i
     ranks = {"lower": ranks.floor(), "higher": ranks.ceil(), "nearest": ranks.round()}.get(interpolation, ranks)
     below, above = (rows.index_select(-1, place.long()) for place in (ranks.floor(), ranks.ceil()))
     values = below + (above - below) * (0.5 if interpolation == "midpoint" else ranks - ranks.floor())
+    values = torch.where(rows[..., -1:].isnan(), rows[..., -1:], values)
     if keepdim and x.ndim:
         values = values.reshape(*[1] * x.ndim, -1) if dim is None else values.unsqueeze(dim % x.ndim)
     return values.movedim(-1, 0) if isinstance(q, Tensor) and q.ndim else values[..., 0]

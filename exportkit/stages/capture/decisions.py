@@ -84,7 +84,8 @@ class Decider(TorchFunctionMode):
         if func in (torch.squeeze, torch.Tensor.squeeze, torch.squeeze_copy):
             squeezed = _squeeze(*args, **kwargs or {})
             return squeezed.clone() if func is torch.squeeze_copy else squeezed
-        return func(*args, **kwargs or {})
+        with self._assumptions.catchable():
+            return func(*args, **kwargs or {})
 
     def _truth_of(self, tensor: torch.Tensor) -> bool:
         if (real := self._real(tensor)) is not None:

@@ -20,6 +20,7 @@ from exportkit.results import flat_results
 from exportkit.stages.capture.decisions import TooManyPaths
 from exportkit.stages.capture.dims import FreeDims
 from exportkit.stages.capture.forks import Explorer, Scope, emit_tree
+from exportkit.stages.capture.preset_entries import table_with_presets
 from exportkit.stages.capture.region import Region
 from exportkit.stages.capture.trace import Trace, Tracer
 from exportkit.stages.verify import compare
@@ -82,6 +83,9 @@ class Coverage:
         region = Region.of(explorer.tree(), explorer.traces, tensors, self.free.names.keys() - symbolic, symbolic)
         if any(trace.has_size_loops for trace in explorer.traces) and not self._loops_hold(region):
             self.tracer.repairs.drop_size_loops()
+            return self._capture(tensors)
+        if (table := table_with_presets(self.tracer, region)) is not None:
+            self.tracer.repairs.lookups.take_as_given(table)
             return self._capture(tensors)
         return region
 

@@ -48,6 +48,7 @@ class Trace:
     # What the call writes to its arguments, by the keys that lead there and whether it does so in place.
     writes: dict[tuple[Path, bool], tuple[Spec | None, list[Node]]] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # weights whose values Python code looked at
+    missed: list[tuple[Any, list[Expr]]] = field(default_factory=list)  # caches, with the sizes that were looked up
     fixes_a_size: bool = False
     has_size_loops: bool = False
     symbols: dict[Any, Axis] = field(default_factory=dict)
@@ -160,6 +161,8 @@ class Tracer:
         if exported is None:
             return trace
         trace.symbols = {symbol: size[1:] for symbol, size in assumptions.symbols.items()}
+        caches = self.repairs.lookups.presumed.values()
+        trace.missed = [(cache.table, list(map(assumptions.formula, cache.sizes.values()))) for cache in caches]
         trace.read = {self.weights.name(tensor) for tensor in notes["decider"].read}
         if trace.decisions:
             assumptions.forget_answers()

@@ -65,6 +65,7 @@ _SUMMING = (
     "mv",
     "tensordot",
 )
+_PERIODIC = ("sin", "cos", "tan", "fmod", "remainder", "frac")
 _ACCUMULATING = ("scatter_add", "index_add", "scatter_reduce", "bincount", "embedding_bag", "fft_")
 
 
@@ -125,7 +126,8 @@ def _growing(nodes: Iterable[Node]) -> set[Node]:
             or (_name(node) == "arange" and _free_dims(node.meta["val"]))
         )
         if is_source or not unbounded.isdisjoint(value_operands(node)):
-            touched.add(node)
+            # The phase of a large value hangs on its last digits, and so on all that went into it.
+            touched |= ancestors([node]) if _name(node) in _PERIODIC else {node}
             is_bounded = (
                 _name(node) in (*_BOUNDING, "sin", "cos", "embedding", "index")
                 or getattr(node.meta.get("val"), "dtype", None) == torch.bool

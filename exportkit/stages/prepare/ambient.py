@@ -89,6 +89,7 @@ class Ambient:
         self._owners: list[Any] = []
         self._names = {"forward", "__call__", "__getattr__", "__getitem__", *methods}
         self._stored: set[str] = set()
+        self._texts: set[str] = set()
         self._pending = list(held)
         while self._pending:
             while self._pending:
@@ -133,6 +134,7 @@ class Ambient:
             self._pending += [vars(function).get("__wrapped__")]
             return
         self._names |= _names(code)
+        self._texts.update(text for part in _nested(code) for text in part.co_consts if isinstance(text, str))
         self._stored |= _assigned(code, "STORE_ATTR")
         for name in (*_names(code) & function.__globals__.keys(), *_assigned(code, "STORE_GLOBAL")):
             self._reach((id(function.__globals__), name), _global(function.__globals__, name))
@@ -143,6 +145,10 @@ class Ambient:
             if holder or place == "attributes":
                 variable = Variable(f"{function.__name__}'s {place}", lambda held=holder: held, lambda _: None)  # type: ignore[misc]
                 self.variables[id(function), place] = variable
+
+    def mentions(self, name: str) -> bool:
+        """Whether reachable code names an attribute, also in a string."""
+        return name in self._names or name in self._texts
 
     def forget(self, is_tainted: Callable[[Any], bool]) -> None:
         """Empty each `functools` cache that holds a tainted key or result."""

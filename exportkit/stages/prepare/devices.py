@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,7 +19,25 @@ LEGACY_DTYPES = {
     **{"Long": torch.int64, "Int": torch.int32, "Short": torch.int16, "Char": torch.int8},
     **{"Byte": torch.uint8, "Bool": torch.bool},
 }
+_defaults_to_gpu = ContextVar("defaults_to_gpu", default=False)
 _CUDA_TYPES = {id(getattr(torch.cuda, f"{name}Tensor")): name for name in LEGACY_DTYPES}
+
+
+@contextlib.contextmanager
+def host_by_default() -> Iterator[None]:
+    """exportkit's own tensors are made on the host, whatever the caller's default device is."""
+    is_elsewhere = torch.get_default_device() != HOST
+    token = _defaults_to_gpu.set(_defaults_to_gpu.get() or is_elsewhere)
+    try:
+        with HOST if is_elsewhere else contextlib.nullcontext():
+            yield
+    finally:
+        _defaults_to_gpu.reset(token)
+
+
+def callers_default(device: torch.device) -> Any:
+    """Inside `host_by_default`, for the model's code on `device`: the default device that it was written for."""
+    return device if _defaults_to_gpu.get() and device != HOST else contextlib.nullcontext()
 
 
 def _names_a_gpu(value: Any) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,7 @@ from exportkit import _torch, patching
 from exportkit.calls import Entry
 from exportkit.stages.prepare import fast_path, shards, wrappers
 from exportkit.stages.prepare.ambient import Ambient
-from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.devices import HOST, callers_default
 from exportkit.stages.prepare.python_random import PythonRandom
 from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard
 from exportkit.stages.prepare.tf32 import full_float32
@@ -23,6 +25,12 @@ def _input_device(model: nn.Module, entry: Entry) -> torch.device:
     parameters = (p for module in nn.Module.modules(model) for p in module._parameters.values() if p is not None)
     own = next((parameter.device for parameter in parameters), None)
     return shards.compute_device(model) or own or next((d for d in entry.devices if d != HOST), HOST)
+
+
+def _apply_in_turn(wrapper: Any, replicas: Any, inputs: Any, kwargs: Any) -> list[Any]:
+    """DataParallel's threads would escape what guards the model on this one. A single replica runs in its caller's."""
+    calls = zip(replicas, inputs, kwargs, wrapper.device_ids, strict=False)
+    return [nn.parallel.parallel_apply(*([part] for part in call))[0] for call in calls]
 
 
 def run_original(model: nn.Module, entry: Entry, tensors: Sequence[torch.Tensor], keeps_modes: bool) -> Outcome:
@@ -40,6 +48,7 @@ def run_original(model: nn.Module, entry: Entry, tensors: Sequence[torch.Tensor]
             inference(device),
             full_float32(),
             shards.left_as_found(model),
+            patching.patched(nn.DataParallel, "parallel_apply", _apply_in_turn) if device != HOST else nullcontext(),
             fast_path.in_padded_encoders_only(),
             _torch.Seeded() as seeded,
             patching.substituted(PythonRandom(seeded.reseed).substitutes(), patching.namespaces_of(modules)),
@@ -47,7 +56,9 @@ def run_original(model: nn.Module, entry: Entry, tensors: Sequence[torch.Tensor]
         ):
             set_mode(model, keeps_modes)
             arguments = Arguments(named := entry.filled(entry.placed(tensors, device)))
-            return detached(Outcome(entry.invoke(wrappers.find_method(model, entry.attribute), named), arguments))
+            with callers_default(device):
+                result = entry.invoke(wrappers.find_method(model, entry.attribute), named)
+            return detached(Outcome(result, arguments))
     finally:
         before.restore()
         for module, training in modes:

@@ -6,6 +6,7 @@ import functools
 import operator
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -184,7 +185,7 @@ class Snapshot:
                 self._opaque.append((place, value, access, access[0](value)))
         elif type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
             self.iterators.append(Change(place.path, value, value, lambda: None, place.assign, place.is_ambient))
-        elif type(value).__module__.partition(".")[0] not in _FOREIGN:
+        elif type(value).__module__.partition(".")[0] not in _FOREIGN or isinstance(value, threading.local):
             self._remember(place, getattr(value, "__dict__", None), depth + 1)
             for slot in _slots(value):
                 self._watch(_Place(_join(place.path, slot.name), slot.set, place.is_ambient), slot, depth + 1)

@@ -48,6 +48,7 @@ class ModelVersion:
         for change in self._snapshot.changes():
             owner, _, name = change.path.rpartition(".")
             is_machinery = name in ("training", "_flat_weight_refs") or owner in self._wrappers
-            if not (is_machinery or change.is_new or _is_equal(change.old, change.new)):
+            is_unread = change.is_new and not self._view.ambient.mentions(name)
+            if not (is_machinery or is_unread or _is_equal(change.old, change.new)):
                 paths.append(change.path)
         return [self._view.name(path) for path in dict.fromkeys(paths) if path not in scratch]

@@ -18,7 +18,7 @@ from exportkit.errors import ExportError, InputError, PrepareError, brief, listi
 from exportkit.stages.prepare import collectives, fast_path, shards, wrappers
 from exportkit.stages.prepare.ambient import Ambient
 from exportkit.stages.prepare.device_asserts import HostRehearsal
-from exportkit.stages.prepare.devices import HOST, Redirect, is_legacy_cuda_type
+from exportkit.stages.prepare.devices import HOST, Redirect, callers_default, is_legacy_cuda_type
 from exportkit.stages.prepare.python_random import PythonRandom
 from exportkit.stages.prepare.recording import Recording
 from exportkit.stages.prepare.snapshot import Snapshot, WriteGuard
@@ -212,7 +212,7 @@ class View:
             *collectives.substitutes(self.erased.setdefault),
             *(draws or PythonRandom(self.seeded.reseed)).substitutes(),
         ]
-        with patching.substituted(swaps, self.namespaces), self._redirect:
+        with patching.substituted(swaps, self.namespaces), callers_default(self._redirect.device), self._redirect:
             yield
 
     def call(self, entry: Entry, named: Mapping[str, Any], draws: PythonRandom | None = None) -> Outcome:

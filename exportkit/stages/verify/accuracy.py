@@ -14,7 +14,7 @@ from exportkit.artifact.report import Status
 from exportkit.console import log
 from exportkit.graph.program import Program, graphs_in
 from exportkit.stages.verify import budget, jumps, precise
-from exportkit.stages.verify.compare import Comparison, coarsest, compare, difference, is_inexact
+from exportkit.stages.verify.compare import Comparison, coarsest, compare, difference, is_equal, is_inexact
 from exportkit.stages.verify.precise import Target, within
 from exportkit.stages.verify.probe import Probe
 from exportkit.stages.verify.scales import noise_level, real, typical
@@ -158,7 +158,7 @@ class Elementwise(Accuracy):
 
     def judge(self, probe: Probe, got: Sequence[Tensor], segments: Segments | None = None) -> Verdict:
         want = probe.steady(probe.want)
-        if len(got) == len(want) and all(g.dtype == w.dtype and g.equal(w) for g, w in zip(got, want, strict=True)):
+        if len(got) == len(want) and all(map(is_equal, got, want)):
             return Verdict("passed", "", 0.0)
         plain = within(got, self._plain(probe), probe.names, 0)
         if plain.agrees or [g.dtype for g in got] != [w.dtype for w in want]:

@@ -22,7 +22,7 @@ from exportkit.graph.program import Program
 from exportkit.results import OtherStructure
 from exportkit.stages import commit
 from exportkit.stages import precision as precisions
-from exportkit.stages.prepare.devices import HOST
+from exportkit.stages.prepare.devices import HOST, host_by_default
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.prepare.tf32 import full_float32
@@ -114,7 +114,7 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             (name, _made_up_inputs(m.signature)) for name, m in manifest.methods.items() if name not in dict(calls)
         ]
 
-    with console.quiet(), inference(HOST), full_float32():
+    with console.quiet(), host_by_default(), inference(HOST), full_float32():
         live = [_Live(model, manifest, *call) for call in calls if model is not None]
         for name in {one.probe.name for one in live}:
             share_scales([one.probe for one in live if one.probe.name == name])

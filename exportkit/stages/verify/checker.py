@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.fx import Node
 
 from exportkit import _torch
 from exportkit.artifact.manifest import Manifest
@@ -19,7 +21,7 @@ from exportkit.console import log
 from exportkit.errors import brief
 from exportkit.graph import interpreter
 from exportkit.graph.edit import is_random
-from exportkit.graph.program import Program
+from exportkit.graph.program import Program, operator_name
 from exportkit.stages.verify import chance, risks, simulation
 from exportkit.stages.verify.accuracy import Accuracy, Verdict
 from exportkit.stages.verify.probe import Probe
@@ -98,6 +100,24 @@ class Checker:
             return str(error).partition("exportkit: ")[2] or None
         return None
 
+    def _lacks_kernel(self, probe: Probe, device: torch.device) -> str | None:
+        """An operator of the model that torch itself cannot run on that GPU, as one that calls numpy."""
+        failed: list[str] = []
+
+        def step(node: Node, args: Any, kwargs: Any) -> Any:
+            try:
+                return node.target(*args, **kwargs)
+            except Exception as error:
+                if isinstance(error, NotImplementedError) or getattr(node.target, "namespace", "aten") != "aten":
+                    failed.append(operator_name(node))
+                raise
+
+        if device.type != "cpu" and self.passed:
+            graph = self.program.methods[probe.entry.name].graph
+            with suppress(Exception):
+                interpreter.run(graph, self.program.weights, probe.first_inputs(self.program), None, step, device)
+        return next(iter(failed), None)
+
     def on_device(self, replica: Replica, probes: Sequence[Probe], label: str, segments: Segments) -> list[Passed]:
         """All calls come before all comparisons, so a result that a later call overwrites is caught."""
         results = []
@@ -107,9 +127,14 @@ class Checker:
             try:
                 results.append((probe, self._ask_file(replica, probe)))
             except Exception as error:
-                self._refused |= set() if is_out_of_memory(error, replica.device) else {probe}
+                if replica.device.type == "cpu":
+                    self._refused.add(probe)
                 if is_out_of_memory(error, replica.device):
                     self.note(Check(probe.name, label, "not run", "out of memory"))
+                elif probe.is_example and (name := self._lacks_kernel(probe, replica.device)):
+                    self.note(Check("all", label, "not run", f"the model's {name} does not run there"))
+                    self.manifest.device_type, self.manifest.runs_on = "cpu", f"the CPU, since {name} needs it"
+                    return []
                 elif not self.within_limits(probe):
                     self.note(Check(probe.name, label, "passed", "refused, as the file was built for other sizes"))
                 elif probe.must_run and (reason := self._limit_of_the_graph(probe)):

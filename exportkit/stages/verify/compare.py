@@ -27,6 +27,10 @@ def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def is_equal(got: Tensor, want: Tensor) -> bool:
+    return got.dtype == want.dtype != torch.complex32 and torch.equal(got, want)  # torch cannot compare that dtype
+
+
 def coarsest(*dtypes: torch.dtype | None) -> torch.dtype:
     return max((dtype.to_real() for dtype in dtypes if dtype), key=lambda dtype: torch.finfo(dtype).eps)
 
@@ -79,7 +83,7 @@ def compare(
         return Comparison(False, 1.0, mismatch, False)
     worst, detail = 0.0, ""
     for index, (label, g, w) in enumerate(zip(labels, got, want, strict=True)):
-        if not w.numel() or (w.dtype != torch.complex32 and torch.equal(g, w)):
+        if not w.numel() or is_equal(g, w):
             continue
         gap, size = difference(g, w), real(w).abs().nan_to_num_(0, 0, 0)
         largest = size.masked_fill(size > 1e8, 0).max().item() or size.max().item() or 1.0

@@ -30,6 +30,8 @@ from exportkit.stages.verify.scales import Scale, real
 Tensors = list[Tensor]
 Opener = Callable[[Program], Callable[[Tensors], Tensors]]
 _LAYERS = ("conv", "linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot", "lstm", "gru", "rnn")
+_SUMS = ("sum", "mean", "avg_pool", "adaptive_avg_pool")
+_CANCELLED = 0.02  # a sum below this share of its terms is judged at that share: a few of their roundings
 
 
 def _starts_a_layer(node: Node) -> bool:
@@ -130,6 +132,7 @@ class _Replay:
         self._piece, self._found, self._inputs, self._usual = piece, found, inputs, usual
         self._graph: Graph = piece.program.methods["forward"].graph
         self._lowest = precise.lowest_dtype(self._graph)
+        self._terms: dict[Node, Tensor] = {}  # for a sum, that of its terms' magnitudes
         self._equivalent: set[Node | None] = set()
         self._random = slices.reached_by_chance(self._graph)
 
@@ -148,6 +151,12 @@ class _Replay:
 
     def _own(self, node: Node, args: Any, kwargs: Any) -> Any:
         result = precise.rounding_once(node, args, kwargs)
+        if node in self._found and getattr(_torch.packet(node.target), "__name__", "").startswith(_SUMS):
+            self._terms[node] = (
+                precise.rounding_once(node, (args[0].abs(), *args[1:]), kwargs)
+                if args[0].is_floating_point()
+                else result
+            )
         if node in self._piece.jumping:
             got = [self._found.get(end) for end in _results(node)]
             pairs = zip(got, _torch.tree_leaves(result), strict=True)
@@ -173,6 +182,8 @@ class _Replay:
             scale = Scale([want], axes).at(real(want))
             if node in usual and is_inexact(want):
                 scale = scale.maximum(Scale([usual[node]], []).at(real(want)))
+            if node in self._terms and want.is_floating_point():
+                scale = scale.maximum(_CANCELLED * real(self._terms[node]).abs().nan_to_num(0, 0, 0))
             target = Target(want, scale, axes, self._lowest)
             if within(got, [target], name, 0).agrees:
                 continue

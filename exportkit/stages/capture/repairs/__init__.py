@@ -18,6 +18,7 @@ from exportkit.stages.capture.repairs import (
 )
 from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
+from exportkit.stages.capture.repairs.free_lengths import FreeLengths
 from exportkit.stages.capture.repairs.lookups import Lookups
 from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
 from exportkit.stages.capture.repairs.size_division import SizeDivision
@@ -31,7 +32,7 @@ class Repairs:
     def __init__(self, view: View, as_if_untraced: bool) -> None:
         self._as_if_untraced = as_if_untraced
         self._view, self._namespaces = view, view.namespaces
-        self._lookups = Lookups()
+        self.lookups = Lookups()
         self._loops: SizeLoops | None = None
         self._carries_counters = True
         self._numbers = SymbolicNumbers(view.namespaces)
@@ -70,10 +71,11 @@ class Repairs:
                 legacy.LegacyMethods(),
                 recurrent.RecurrentLayers(),
                 AttentionMasks(),
+                FreeLengths(),
                 ComputedSizes(),
                 self._division,
                 self._numbers.applied(),
-                self._lookups.applied(held),
+                self.lookups.applied(held),
             ):
                 stack.enter_context(repair)
             if self._size_loops:
@@ -83,7 +85,7 @@ class Repairs:
 
     def missed_a_table(self) -> bool:
         """Whether the last trace must be repeated, since a lookup that it took for a cache's was none."""
-        return self._lookups.escalate()
+        return self.lookups.escalate()
 
     def escalate(self, error: BaseException | None) -> bool:
         """Switch on more repairs after a trace failed or fixed a size. False if none is left to try."""

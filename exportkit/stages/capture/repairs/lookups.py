@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
@@ -21,9 +23,11 @@ from torch import nn
 
 from exportkit import _torch, user_code
 from exportkit.patching import patched
+from exportkit.stages.capture import python_state
 from exportkit.stages.prepare.snapshot import Snapshot, holds, leaves_of
 
-_MAX_KEYS, _MAX_HOPS = 64, 4
+_MAX_KEYS, _MAX_HOPS, _MAX_CALLERS = 64, 4, 3
+_WORD = re.compile(r"[^\W\d]+")
 _DISPLAYS = ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET", "MAP_ADD", "SET_ADD")
 _Steps = tuple[dis.Instruction, ...]
 
@@ -72,10 +76,19 @@ def _tables(values: Iterable[Any]) -> list[Any]:
     )
 
 
+@dataclass
+class Cache:
+    """A table that a trace has missed on purpose."""
+
+    table: Any
+    keys: list[Any]  # when it was first met
+    sizes: dict[Any, Any] = field(default_factory=dict)  # that were looked up, by their expression
+
+
 class Lookups:
     def __init__(self) -> None:
         self._not_caches: dict[int, Any] = {}
-        self._presumed: dict[int, tuple[Any, list[Any]]] = {}  # caches, with their keys when first met
+        self.presumed: dict[int, Cache] = {}
         self._unfilled: dict[int, Any] = {}
 
     def escalate(self) -> bool:
@@ -83,11 +96,11 @@ class Lookups:
         self._not_caches |= self._unfilled
         return bool(self._unfilled)
 
-    def _keys(self, tables: Iterable[Any]) -> Iterator[Any]:
+    def _keys(self, tables: Iterable[Any], size: torch.SymInt) -> Iterator[Any]:
         for table in tables:
             has_tensors = isinstance(table, dict) and table and all(holds(v, torch.Tensor) for v in table.values())
             if has_tensors and id(table) not in self._not_caches and self._held.holds_container(table):
-                self._presumed.setdefault(id(table), (table, list(table)))
+                self.presumed.setdefault(id(table), Cache(table, list(table))).sizes[size.node.expr] = size
             else:
                 yield from (leaf for key in table for leaf in leaves_of(key))
 
@@ -115,7 +128,9 @@ class Lookups:
         if not (tables or is_display or is_memoised):
             return hash(int(size))
         literals = (leaf for step in steps if "LOAD" in step.opname and is_display for leaf in leaves_of(step.argval))
-        keys = {int(key) for key in (*self._keys(tables), *literals) if type(key) in (int, float) and key % 1 == 0}
+        keys = {
+            int(key) for key in (*self._keys(tables, size), *literals) if type(key) in (int, float) and key % 1 == 0
+        }
         if (equal := self._equal_key(size, keys)) is not None:
             return hash(equal)
         is_cache = is_memoised or any(map(self._held.holds_container, tables))
@@ -125,29 +140,34 @@ class Lookups:
         frame = sys._getframe(3)
         if not user_code.is_users(frame.f_code.co_filename) or _torch.is_data_dependent(size):
             return plain(size)
-        named = _named_by(_steps(frame.f_code), frame)
-        pieces = {value for value in named if isinstance(value, str)}
-        pieces |= {piece for text in pieces for piece in re.split(r"\{\w*\}|%[ds]", text)} | {""}
+        # The text may be a key here, or in the code that called this function.
+        frames = itertools.islice(python_state.user_frames(), _MAX_CALLERS)
+        named = [value for caller in frames for value in _named_by(_steps(caller.f_code), caller)]
+        pieces = (re.sub(r"\{\w*\}|%[ds]", " ", value) for value in named if isinstance(value, str))
+        words = {"torch", "Size", *_WORD.findall(" ".join(pieces))}
 
         def numbers(texts: Iterable[Any]) -> set[int]:
             """Those in the texts that this code could have put together."""
-            built = (text for text in texts if isinstance(text, str) and set(re.split(r"\d+", text)) <= pieces)
+            built = (text for text in texts if isinstance(text, str) and {*_WORD.findall(text)} <= words)
             return {int(number) for text in built for number in re.findall(r"\d+", text)}
 
         tables = [table for table in _tables(named) if numbers(table)]
         members = (
-            name for value in named if isinstance(value, nn.Module) for name in value._modules if name.isidentifier()
+            name
+            for module in named
+            if isinstance(module, nn.Module)
+            for name in (*module._modules, *module._parameters, *module._buffers, *vars(module))
+            if name.isidentifier()
         )
-        literals = (leaf for value in named if isinstance(value, (str, tuple)) for leaf in leaves_of(value))
-        equal = self._equal_key(
-            size, numbers([*self._keys(tables), *members, *(t for t in literals if len(str(t)) < 16)])
-        )
+        own = (value for value in _named_by(_steps(frame.f_code), frame) if isinstance(value, (str, tuple)))
+        literals = (leaf for value in own for leaf in leaves_of(value) if len(str(leaf)) < 16)
+        equal = self._equal_key(size, numbers([*self._keys(tables, size), *members, *literals]))
         return plain(size) if equal is None else str(equal)
 
     @contextmanager
     def applied(self, held: Snapshot) -> Iterator[None]:
         """`held` knows the containers that outlive the call."""
-        self._held, self._presumed = held, {}
+        self._held, self.presumed = held, {}
         plain_hash, plain_text = torch.SymInt.__hash__, torch.SymInt.__repr__
         try:
             with (
@@ -156,6 +176,9 @@ class Lookups:
             ):
                 yield
         finally:
-            self._unfilled = {
-                key: table for key, (table, keys) in self._presumed.items() if {*map(id, table)} <= {*map(id, keys)}
-            }
+            caches = self.presumed.items()
+            self._unfilled = {at: c.table for at, c in caches if {*map(id, c.table)} <= {*map(id, c.keys)}}
+
+    def take_as_given(self, table: Any) -> None:
+        """From now on, look the table's entries up, although calls add to it."""
+        self._not_caches[id(table)] = table
