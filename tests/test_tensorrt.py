@@ -128,7 +128,7 @@ def test_first_load_runs_the_stored_check(gain, monkeypatch):
     manifest.write_text(manifest.read_text().replace('"device_type": "cuda"', '"device_type": "cpu"'))
     run = OnnxBackend().load(twin.path, torch.device("cpu"))
     monkeypatch.setattr(
-        exportkit_tensorrt.TensorRTBackend, "load", lambda *_: lambda method, x: [run(method, x)[0] * gain]
+        exportkit_tensorrt.TensorRTBackend, "open", lambda *_: lambda method, x: [run(method, x)[0] * gain]
     )
     if gain == 1:
         assert exportkit.load(engine.path).report.status == "passed"
