@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from exportkit._infra.version import VERSION
 from exportkit.errors import (
     ArtifactError,
     CaptureError,
@@ -16,33 +17,34 @@ from exportkit.errors import (
 )
 
 if TYPE_CHECKING:
-    from exportkit.artifact.loaded import Artifact, load
-    from exportkit.artifact.report import Report
-    from exportkit.benchmarking.results import Benchmark
-    from exportkit.calls import Call
-    from exportkit.checkpoints import load_weights
-    from exportkit.pipeline import Captured, bench, capture, export
-    from exportkit.stages.verify.again import verify
-    from exportkit.stages.verify.options import Verify
-    from exportkit.unpinning import unpin
+    from exportkit.api import bench, capture, export
+    from exportkit.artifact.artifact import Artifact, load
+    from exportkit.calls.examples import Call
+    from exportkit.captured import Captured
+    from exportkit.checking.options import Verify
+    from exportkit.reporting.report import Report
+    from exportkit.tools.bench.results import Benchmark
+    from exportkit.tools.checkpoints import load_weights
+    from exportkit.tools.reverify import verify
+    from exportkit.tools.unpin import unpin
 
-__version__ = "0.2.0"
+__version__ = VERSION
 
 # Resolved on first use, so that `import exportkit` does not import torch.
 _HOMES = {
-    "Artifact": "artifact.loaded",
-    "Benchmark": "benchmarking.results",
-    "Call": "calls",
-    "Captured": "pipeline",
-    "Report": "artifact.report",
-    "Verify": "stages.verify.options",
-    "bench": "pipeline",
-    "capture": "pipeline",
-    "export": "pipeline",
-    "load": "artifact.loaded",
-    "load_weights": "checkpoints",
-    "unpin": "unpinning",
-    "verify": "stages.verify.again",
+    "Artifact": "artifact.artifact",
+    "Benchmark": "tools.bench.results",
+    "Call": "calls.examples",
+    "Captured": "captured",
+    "Report": "reporting.report",
+    "Verify": "checking.options",
+    "bench": "api",
+    "capture": "api",
+    "export": "api",
+    "load": "artifact.artifact",
+    "load_weights": "tools.checkpoints",
+    "unpin": "tools.unpin",
+    "verify": "tools.reverify",
 }
 
 __all__ = [

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from exportkit.artifact.report import Report
-    from exportkit.stages.verify.locate import Fault
+    from exportkit.reporting.fault import Fault
+    from exportkit.reporting.report import Report
 
 
 class ExportError(Exception):

@@ -1,182 +1,105 @@
-"""`export`, `capture` and `bench`: prepare, capture, passes, lower, verify, commit."""
+"""The stages in order: capture and passes once for a model; then precision, lower, verify and commit for each file."""
 
 from __future__ import annotations
 
+import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-
-from exportkit import console
-from exportkit.artifact.loaded import Artifact, PathLike, as_path
-from exportkit.artifact.manifest import manifest_path, read_manifest
-from exportkit.backend import Backend, find_backend
-from exportkit.building import Target, build
+from exportkit.artifact import store
+from exportkit.artifact.artifact import Artifact
 from exportkit.captured import Captured
-from exportkit.errors import InputError
-from exportkit.stages.prepare.devices import HOST, host_by_default
-from exportkit.stages.prepare.ranks import Ranks, with_all_cores
-from exportkit.stages.prepare.stage import Request, prepare
-from exportkit.stages.prepare.view import inference
-from exportkit.stages.verify import simulation
-from exportkit.stages.verify.options import Verify, as_options
-
-if TYPE_CHECKING:
-    from exportkit.benchmarking.results import Benchmark
-
-__all__ = ["Captured", "bench", "capture", "export"]
+from exportkit.checking.options import Verify
+from exportkit.errors import ExportError, InputError, NeedsFixedSizes, VerifyError
+from exportkit.extension.backend import Backend, checked_options
+from exportkit.reporting.report import Note, Report
+from exportkit.stages.capture.stage import capture_program
+from exportkit.stages.lower import lower
+from exportkit.stages.passes import run_passes
+from exportkit.stages.precision import apply_precision, checked_precision
+from exportkit.stages.prepare.stage import Prepared
+from exportkit.stages.verify.stage import UNCHECKED, cross_check
 
 
-@contextmanager
-def _exclusive() -> Iterator[None]:
-    # Runtimes and compilers change the current GPU.
-    same_gpu = torch.cuda.device(torch.cuda.current_device()) if torch.cuda.is_initialized() else nullcontext()
-    with console.quiet(), console.showing_progress(), host_by_default(), same_gpu, inference(HOST), with_all_cores():
-        yield
+def capture(prepared: Prepared, hide_tracing: bool = False) -> Captured:
+    traced = capture_program(prepared.view, prepared.entries, prepared.free, hide_tracing)
+    program, notes = run_passes(traced.program)
+    return Captured(prepared, traced, program, notes)
 
 
-def _captured(request: Request, ranks: Ranks) -> Captured | None:
-    """None on a rank other than the first of a sharded model."""
-    if not isinstance(request.model, (Captured, OtherRank)):
-        prepared = prepare(request, ranks)
-        with ranks.together():
-            return Captured(prepared) if prepared else None
-    if any(value is not None for name, value in vars(request).items() if name != "model"):
-        raise InputError("A capture already holds its examples and shapes; give those to capture().")
-    if isinstance(request.model, OtherRank):
+def build(captured: Captured, target: Target) -> Artifact:
+    backend = target.backend
+    temporary = None if target.path else tempfile.TemporaryDirectory(prefix="exportkit-")
+    path = target.path or Path(temporary.name, "model" + backend.suffix)  # type: ignore[union-attr]
+    with store.staging(path, backend.recognizes) as staged:
+        program = captured.on_host(staged.parent)
+        program, changes = apply_precision(program, lambda: captured.plan.probes, target.precision, backend)
+        files = lower(program, backend, target.options, staged)
+        notes = [*captured.notes, *changes, *files.notes]
+        found = (
+            cross_check(files, captured.reference, target.verify, target.precision, notes)
+            if target.verify
+            else UNCHECKED
+        )
+        report = Report.of(backend.name, notes, found.checks, found.layers)
+        manifest = dataclasses.replace(
+            found.added_to(files.manifest), report=report, precision=target.precision, modes=captured.prepared.modes
+        )
+        store.commit(staged, manifest, path, backend.recognizes)
+    return Artifact(path, manifest, backend, keep=temporary)
+
+
+def build_or_recapture(captured: Captured, target: Target) -> Artifact:
+    """`build`. It captures again if the backend cannot keep the default dims free, or tracing changed the model."""
+    try:
+        return build(captured, target)
+    except NeedsFixedSizes as error:
+        if (again := _with_required_dims_only(captured, error.message)) is None:
+            error.fix = "fix the sizes of its inputs with dynamic_shapes, or use another backend."
+            raise
+    except VerifyError as error:
+        if not (error.fault and error.fault.stage == "capture" and (again := _with_tracing_hidden(captured))):
+            raise
+    return build(again, target)
+
+
+def _with_required_dims_only(captured: Captured, reason: str) -> Captured | None:
+    """None if no dims are free but those that were asked for."""
+    free, traced = captured.prepared.free, captured.trace_result
+    if all(traced.valid[name].names.keys() <= dims.required for name, dims in free.items()):
         return None
-    request.model.refuse_if_stale()
-    return request.model
+    limited = {name: dims.limited_to(dims.required) for name, dims in free.items()}
+    fixed = capture(dataclasses.replace(captured.prepared, free=limited), traced.hides_tracing)
+    fixed.trace_result.notes.append(Note("changed", f"the default free dims are fixed: {reason}"))
+    return fixed
 
 
-class OtherRank:
-    """What `capture` gives a rank other than the first of a sharded model. Exporting it does nothing."""
+def _with_tracing_hidden(captured: Captured) -> Captured | None:
+    """The model's code for eager calls. None if that is what was captured, or it cannot be."""
+    if not (captured.trace_result.hides_tracing or captured.with_tracing_hidden):
+        with suppress(ExportError):
+            captured.with_tracing_hidden = capture(captured.prepared, hide_tracing=True)
+    return captured.with_tracing_hidden
 
 
-def _shared(artifact: Artifact | None, ranks: Ranks, is_temporary: bool) -> Artifact | None:
-    """Rank 0's artifact on every rank whose machine can see it."""
-    written = Path(ranks.from_leader(artifact and str(artifact.path)))
-    with ranks.together():
-        if artifact or not manifest_path(written).exists():
-            return artifact
-        if not is_temporary:
-            return _unopened(written)
-        own = tempfile.TemporaryDirectory(prefix="exportkit-")  # rank 0 may drop its folder first
-        return _unopened(written, own).save(Path(own.name, written.name))
+@dataclass
+class Target:
+    """The file to build."""
 
+    backend: Backend
+    path: Path | None
+    options: Any
+    precision: str | None
+    verify: Verify | None
 
-def _unopened(path: Path, keep: object = None) -> Artifact:
-    return Artifact(path, manifest := read_manifest(path), find_backend(manifest.backend), keep=keep)
-
-
-def capture(
-    model: Any,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    examples: Sequence[Any] | None = None,
-    methods: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    modes: str | None = None,
-) -> Captured:
-    """Capture a model once, to `export` it to several backends. The arguments are those of `export`."""
-    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
-    with _exclusive():
-        captured = _captured(request, request.ranks())
-        return (captured if captured is model else captured.watching_the_model()) if captured else OtherRank()  # type: ignore[return-value]
-
-
-def export(
-    model: Any,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    backend: str | Backend | None = None,
-    path: PathLike | None = None,
-    examples: Sequence[Any] | None = None,
-    methods: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    modes: str | None = None,
-    precision: str | None = None,
-    verify: bool | Verify = True,
-    options: Any = None,
-) -> Artifact:
-    """Write a model to a file that has been shown to compute what the model computes, or raise ExportError.
-
-    Args:
-        model: A module with all its wrappers, a bound method of one, an ExportedProgram, or a `capture`.
-        args: The positional arguments of one example call: a tuple, or a bare tensor.
-        kwargs: That call's keyword arguments.
-        backend: A backend's name, or "auto" for the fastest that passes. Default: by the suffix of `path`, else "onnx".
-        path: The native file. Default: a temporary file until `artifact.save(path)`.
-        examples: Several calls in place of `args`: tuples, dicts of keywords, or `Call` objects.
-        methods: Example calls by method name, for entry points other than `forward`.
-        dynamic_shapes: The free dims in torch.export's form, in place of the default ones.
-        modes: "eval" exports all submodules in eval mode, "keep" each in the mode that it is in. Default: as "eval",
-            but an eval model with parts in train mode is refused.
-        precision: The precision to compute in. Default: the model's own.
-        verify: False skips the cross-check; a `Verify` sets its devices and tolerance.
-        options: The backend's own options.
-    """
-    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
-    with _exclusive():
-        ranks = request.ranks()
-        with ranks.together():
-            file = None if path is None else as_path(path)
-            finish = _plan(backend, file, precision, as_options(verify), options, ranks.leads)
-        captured = _captured(request, ranks)
-        with ranks.together():
-            artifact = finish(captured) if captured else None
-        return _shared(artifact, ranks, file is None) if ranks.count > 1 else artifact  # type: ignore[return-value]
-
-
-def _plan(
-    backend: Any, file: Path | None, precision: Any, verify: Verify | None, options: Any, leads: bool
-) -> Callable[[Captured], Artifact]:
-    """Checks the arguments before any long work, and returns what is to be done with the capture."""
-    if backend == "auto":
-        from exportkit.benchmarking.contest import auto_contest, keep_fastest
-
-        contest = auto_contest(file, precision, verify, options)
-        return lambda captured: keep_fastest(contest, captured, file)
-    target = Target.of(find_backend(backend, file), file, options, precision, verify)
-    if verify and target.backend.runs_on_torch and leads:
-        simulation.warm_up()
-    return lambda captured: build(captured, target)
-
-
-def bench(
-    model: Any,
-    args: Any = None,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    examples: Sequence[Any] | None = None,
-    methods: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    modes: str | None = None,
-    backends: Sequence[str | Backend] | None = None,
-    precisions: Sequence[str] | None = None,
-    device: Any = None,
-    options: Sequence[Any] | None = None,
-    verify: bool | Verify = True,
-) -> Benchmark:
-    """Export one capture every way, check each file, and time the first example beside the eager model.
-
-    Args:
-        model: As for `export`, and so are `args`, `kwargs`, `verify` and the others that describe the model.
-        backends: Default: all that are installed.
-        precisions: Those to try beside the model's own.
-        device: Default: the first GPU, else the CPU.
-        options: Options objects, each for the backend whose type it has.
-    """
-    from exportkit.benchmarking.contest import Contest
-
-    contest = Contest.of(backends, precisions, device, as_options(verify), options)
-    captured = capture(
-        model, args, kwargs, examples=examples, methods=methods, dynamic_shapes=dynamic_shapes, modes=modes
-    )
-    with _exclusive():
-        return None if isinstance(captured, OtherRank) else contest.run(captured)  # type: ignore[return-value]
+    @classmethod
+    def of(cls, backend: Backend, path: Path | None, options: Any, precision: Any, verify: Verify | None) -> Target:
+        """From the user's arguments, which are checked."""
+        if fix := backend.missing():
+            raise InputError(f"The {backend.name} backend cannot be used here yet: {fix}")
+        if path:
+            store.check_early(path, backend.recognizes)
+        return cls(backend, path, checked_options(backend, options), checked_precision(precision, backend), verify)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import exportkit
 
 if TYPE_CHECKING:
-    from exportkit.artifact.loaded import Artifact
+    from exportkit.artifact.artifact import Artifact
 
 
 def assert_exports(

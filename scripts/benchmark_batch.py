@@ -29,11 +29,11 @@ TINY = "import torch\n\ndef build(width):\n    return torch.nn.Sequential(torch.
 def with_stock(folder, names):
     import torch
 
-    from exportkit import sources, specs
+    from exportkit.tools import input_specs, model_specs
 
     for number, name in enumerate(names):
-        model = sources.build(sources.parse(name), {}, pretrained=False).eval()
-        call, _ = specs.make_call([specs.parse(MODELS[name])])
+        model = model_specs.build(model_specs.parse(name), {}, pretrained=False).eval()
+        call, _ = input_specs.make_call([input_specs.parse(MODELS[name])])
         dims = dict.fromkeys(range(1 + (MODELS[name] == TOKENS)), torch.export.Dim.AUTO)
         torch.onnx.export(
             model, call.args, Path(folder, f"{number}.onnx"), dynamic_shapes=(dims,), verify=True, verbose=False

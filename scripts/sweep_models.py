@@ -20,8 +20,8 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 import detectors
 import exportkit
 import sweeping
-from exportkit.stages.prepare.declared import declared_example
-from exportkit.structure import tensors_of
+from exportkit.calls.trees import tensors_of
+from exportkit.stages.prepare.default_examples import declared_example
 
 SEED, TIMM_FAMILIES, ARCHITECTURES = 0, 40, 30
 FIXED_SIZE = ("vit", "maxvit", "mvit", "s3d")  # the other torchvision models get small images

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import exportkit
 import sweeping
-from exportkit.structure import tensors_of
+from exportkit.calls.trees import tensors_of
 
 SAMPLES = 3
 # Their results are uninitialised memory, or depend on memory that is not part of the input.

@@ -16,7 +16,7 @@ import onnxruntime
 import torch
 
 import exportkit
-from exportkit.structure import tensors_of
+from exportkit.calls.trees import tensors_of
 
 SUFFIXES = {"onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2", "stock": ".onnx"}
 VERDICTS = ("right", "refused", "crashed", "wrong")

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import exportkit
-from exportkit.structure import tensors_of
+from exportkit.calls.trees import tensors_of
 
 ON_MOCK = "MOCK_GPUS" in os.environ
 if ON_MOCK and torch.cuda.is_available():

@@ -13,7 +13,7 @@ from torch import nn
 
 import exportkit
 from exportkit import plugin
-from exportkit.backend import find_backend, installed
+from exportkit.extension.registry import find_backend, installed
 from support import SUFFIX, Net, assert_same, contents, python, sequences
 
 ROOT = Path(__file__).parents[1]

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import exportkit
-from exportkit.batch import Job, convert, workers
+from exportkit.batch import Job, convert, executors
 from exportkit.batch.jobs import read_jobs
 from support import assert_same, python
 
@@ -269,12 +269,12 @@ def test_any_job_file_gives_a_plan_or_our_error(folder, key, value):
 
 def test_workers_respect_memory_and_are_spread_over_gpus(folder, monkeypatch):
     jobs = [job(folder, "linear", name=str(number)) for number in range(4)]
-    monkeypatch.setattr(workers, "cores", lambda: 4)
+    monkeypatch.setattr(executors, "cores", lambda: 4)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: type("Memory", (), {"available": 7 << 30}))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
-    monkeypatch.setattr(workers.Worker, "run", lambda worker, job, out: time.sleep(0.2) or worker._gpu)
-    assert workers.default_count(jobs) == 3
-    assert sorted(workers.locally(jobs[:3], folder, None)) == ["4", "4", "5"]
+    monkeypatch.setattr(executors.Worker, "run", lambda worker, job, out: time.sleep(0.2) or worker._gpu)
+    assert executors.default_count(jobs) == 3
+    assert sorted(executors.locally(jobs[:3], folder, None)) == ["4", "4", "5"]
 
 
 SMI = """#!/bin/sh
@@ -290,15 +290,15 @@ def test_no_more_workers_than_fit_on_each_gpu_or_mig_instance(folder, monkeypatc
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(workers, "default_count", lambda jobs: 16)
-    assert workers.assign_gpus([job(folder, "linear")] * 16, None) == ["GPU-a", "MIG-c"] * 2
+    monkeypatch.setattr(executors, "default_count", lambda jobs: 16)
+    assert executors.assign_gpus([job(folder, "linear")] * 16, None) == ["GPU-a", "MIG-c"] * 2
 
 
 def test_warm_worker_gives_each_job_the_gpus_of_its_moment(folder, monkeypatch, tmp_path):
     (folder / "seeing.py").write_text(
         "import os\ndef build(): raise OSError('on ' + os.environ['CUDA_VISIBLE_DEVICES'])"
     )
-    worker, seeing = workers.Worker(1), job(folder, "linear", source="seeing.py:build", name="seeing")
+    worker, seeing = executors.Worker(1), job(folder, "linear", source="seeing.py:build", name="seeing")
     for name in ("MIG-c", "3"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", name)
         (tmp_path / name / seeing.name).mkdir(parents=True)

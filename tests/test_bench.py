@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import exportkit
-from exportkit.benchmarking import contest, timing
+import exportkit.tools.bench.run
+from exportkit.tools.bench import timing
 from exportkit_onnx import OnnxBackend, OnnxOptions, registry
 from support import BACKENDS, Net, assert_same, mlp, rows
 
@@ -13,7 +14,7 @@ from support import BACKENDS, Net, assert_same, mlp, rows
 @pytest.fixture(autouse=True)
 def without_compilers(monkeypatch):
     monkeypatch.setenv("CXX", "absent")
-    monkeypatch.setattr(contest, "latency", lambda call, device, _: timing.latency(call, device, 0))
+    monkeypatch.setattr(exportkit.tools.bench.run, "latency", lambda call, device, _: timing.latency(call, device, 0))
 
 
 def test_table_plot_and_fastest(tmp_path):

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import exportkit
-from exportkit import cli, specs
+from exportkit import cli
+from exportkit.tools import input_specs
 from support import Net, assert_same, jit
 
 MODEL = """
@@ -120,6 +121,6 @@ def test_errors_are_a_few_lines(run, arguments, message):
 def test_input_specs_parse_or_raise_our_error(text):
     for candidate in (text, f"float32[{text}]", f"{text}.npy"):
         try:
-            assert all(size >= 0 for size in specs.parse(candidate).shape)
+            assert all(size >= 0 for size in input_specs.parse(candidate).shape)
         except exportkit.InputError as error:
             assert str(error)

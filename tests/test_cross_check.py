@@ -13,8 +13,8 @@ from torch import nn
 
 import exportkit
 from exportkit import plugin
-from exportkit.backend import find_backend
-from exportkit.stages.verify.compare import compare
+from exportkit.checking.compare import compare
+from exportkit.extension.registry import find_backend
 from exportkit.testing import assert_exports
 from support import BACKENDS, Net, assert_same, mlp, rows, sequences
 
@@ -124,9 +124,11 @@ def test_fault_in_capture_is_told_from_one_in_a_pass(tmp_path, monkeypatch):
         runpy.run_path(caught.value.fault.save_reproducer(tmp_path))["reproduce"](model)
 
     monkeypatch.setitem(
-        exportkit.stages.passes.free_layouts.__globals__["_ANY_LAYOUT"], aten.tanh.default, aten.sin.default
+        exportkit.stages.passes.drop_layout_assumptions.__globals__["_ANY_LAYOUT"], aten.tanh.default, aten.sin.default
     )
-    with pytest.raises(exportkit.VerifyError, match="the pass free_layouts, first at aten.sin in submodule `1`"):
+    with pytest.raises(
+        exportkit.VerifyError, match="the pass drop_layout_assumptions, first at aten.sin in submodule `1`"
+    ):
         exportkit.export(mlp(), *rows(2))
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import exportkit
-from exportkit.stages.verify import simulation
+from exportkit.checking.fake_gpu import client
 from support import Net, assert_same, check, contents, convnet, jit, mlp, natively, rows
 
 pytestmark = pytest.mark.usefixtures("each_device")
@@ -82,7 +82,7 @@ def test_simulator_catches_a_stock_pinned_trace(tmp_path):
     ]:
         model = Net(function)
         jit.trace(model, x).save(tmp_path / "stock.pt")
-        (result,) = simulation.run("torchscript", tmp_path / "stock.pt", [("forward", [x])])
+        (result,) = client.run("torchscript", tmp_path / "stock.pt", [("forward", [x])])
         assert "Expected all tensors to be on the same device" in result if pinned else torch.equal(result[0], model(x))
 
 
@@ -91,7 +91,7 @@ def test_simulator_catches_a_stock_pinned_pt2(tmp_path, each_device):
         pytest.skip("the simulator opens files on the CPU")
     x = torch.randn(2, 6)
     torch.export.save(torch.export.export(Net(lambda s, x: s.a(x) + torch.arange(6)), (x,)), tmp_path / "stock.pt2")
-    assert "same device" in simulation.run("pt2", tmp_path / "stock.pt2", [("forward", [x])])[0]
+    assert "same device" in client.run("pt2", tmp_path / "stock.pt2", [("forward", [x])])[0]
 
 
 def test_missing_gpu_is_a_clear_error():

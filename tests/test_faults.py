@@ -44,7 +44,7 @@ for stage in ("preparing", "capturing", "running passes", "writing", "running th
     if not os.fork():
         logging.getLogger("exportkit").setLevel(logging.INFO)
         logging.getLogger("exportkit").addFilter(lambda record: record.getMessage().startswith(stage) and die())
-        exportkit.stages.verify.simulation.adopt(os.getppid())
+        exportkit.checking.fake_gpu.client.adopt(os.getppid())
         if stage == "commit":
             pathlib.Path.rename = die
         if stage == "moves":

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import exportkit
+from exportkit.checking import relative_error
 from exportkit.stages.precision import int8
-from exportkit.stages.verify import budget
 from exportkit_onnx import registry
 from support import Net, mlp, natively, rows
 
@@ -127,5 +127,9 @@ def test_tensorrt_gets_symmetric_pairs_and_builds():
 def test_budget_sees_through_an_offset_and_a_large_batch():
     want = torch.randn(50, 100) - 100
     one_bad_row = want + torch.randn(50, 100) * (torch.arange(50) == 7)[:, None] / 2
-    assert budget.error_of(want + torch.randn(50, 100) / 20, want) < budget.LIMIT < budget.error_of(one_bad_row, want)
-    assert budget.error_of(want.where(want < -99, torch.nan), want) > budget.LIMIT
+    assert (
+        relative_error.error_of(want + torch.randn(50, 100) / 20, want)
+        < relative_error.LIMIT
+        < relative_error.error_of(one_bad_row, want)
+    )
+    assert relative_error.error_of(want.where(want < -99, torch.nan), want) > relative_error.LIMIT

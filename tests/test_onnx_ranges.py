@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import exportkit
-from exportkit.structure import tensors_of
+from exportkit.calls.trees import tensors_of
 from support import Net, assert_same, natively, rows
 
 LONG = 1 << 21

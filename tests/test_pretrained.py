@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import exportkit
-from exportkit.structure import tensors_of
+from exportkit.calls.trees import tensors_of
 from support import BACKENDS, SUFFIX, assert_same, natively, python
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))

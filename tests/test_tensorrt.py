@@ -18,7 +18,7 @@ import exportkit_tensorrt
 import tensorrt_double as double
 from exportkit_onnx import OnnxBackend
 from exportkit_tensorrt import TensorRTOptions, rewrites
-from exportkit_tensorrt.lowering import STRAIGHT
+from exportkit_tensorrt.packages import STRAIGHT
 from exportkit_tensorrt.runner import EngineRunner
 from support import Net, assert_same, convnet, mlp, rows
 from test_transformers import SMALL, text

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import exportkit
-from exportkit.stages.verify import simulation
+from exportkit.checking.fake_gpu import client
 from support import Net, assert_same, contents, jit
 
 
@@ -46,7 +46,7 @@ def test_all_methods_and_submodules_follow_map_location(tmp_path):
     before = source.read_bytes()
     with pytest.raises((RuntimeError, AssertionError), match=r"(?i)cuda|nvidia|same device"):
         jit.load(source, map_location="cpu")(*INPUTS["forward"])
-    assert "same device" in simulation.run("torchscript", source, [("forward", INPUTS["forward"])])[0]
+    assert "same device" in client.run("torchscript", source, [("forward", INPUTS["forward"])])[0]
 
     report = exportkit.unpin(source, tmp_path / "free.pt", INPUTS)
     assert report.status == "passed" and "cuda:0 in offsets.forward" in report.lifted
@@ -70,7 +70,7 @@ def test_scripted_cuda_calls_and_a_cpu_trace(tmp_path):
     for number, module in enumerate([jit.script(Scripted()), jit.trace(Offsets(), x)]):
         module.save(tmp_path / "old.pt")
         assert exportkit.unpin(tmp_path / "old.pt", tmp_path / "new.pt").status == "not run"
-        (result,) = simulation.run("torchscript", tmp_path / "new.pt", [("forward", [x])])
+        (result,) = client.run("torchscript", tmp_path / "new.pt", [("forward", [x])])
         assert_same(result, Offsets()(x) if number else x + 1)
 
 

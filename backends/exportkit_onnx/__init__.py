@@ -4,45 +4,17 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner, allow_empty_batch, fold_batch_norm
+from exportkit_onnx.options import Dialect, OnnxOptions
+
+__all__ = ["Dialect", "OnnxBackend", "OnnxFile", "OnnxOptions", "write_onnx"]
 
 if TYPE_CHECKING:
     import torch
-
-
-@dataclass(frozen=True)
-class OnnxOptions:
-    """
-    Attributes:
-        external_data: Put the weights in a side file. Default: only if one file would pass protobuf's 2 GB limit.
-        decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
-        translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
-        fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime.
-        device: "cuda" keeps bfloat16 weights and products in bfloat16. Such a file runs only on a GPU.
-    """
-
-    external_data: bool | None = None
-    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
-    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
-    fuse: bool = False
-    device: Literal["cuda"] | None = None
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How a runtime other than onnxruntime wants its dtypes."""
-
-    without_float64: bool = False  # arithmetic on sizes then uses float32, in plain sight of the cross-check
-    widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
-    native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
-    without_native: tuple[str, ...] = ()  # operators that are exceptions to that
-    fused: bool = False  # may use onnxruntime's own operators
-    checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
 
 
 @dataclass
@@ -55,7 +27,8 @@ class OnnxFile:
 def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dialect) -> OnnxFile:
     """For this backend, and for others that start from ONNX."""
     from exportkit_onnx.exact_sigmoid import spell_out_sigmoids
-    from exportkit_onnx.model import build_model, graphs_in
+    from exportkit_onnx.graph_walk import graphs_in
+    from exportkit_onnx.model import build_model
     from exportkit_onnx.skip_unread_rows import skip_unread_rows
     from exportkit_onnx.writer import write_model
 

@@ -13,7 +13,8 @@ import onnx
 import torch
 from onnx import helper
 
-from exportkit_onnx import Dialect, dtypes
+from exportkit_onnx import dtypes
+from exportkit_onnx.options import Dialect
 
 END = 2**63 - 1
 _NOT_SHARED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan")

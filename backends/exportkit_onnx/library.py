@@ -15,7 +15,7 @@ from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
 from exportkit_onnx import dtypes
 from exportkit_onnx.builder import Builder, Value
-from exportkit_onnx.model import graphs_in
+from exportkit_onnx.graph_walk import graphs_in
 
 del ops  # imported to fill the registry
 _OPSET = onnxscript.opset18

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -11,27 +10,17 @@ import torch
 from onnx import helper
 
 import exportkit
-from exportkit.plugin import LowerError, Port, Program, expression, inputs_of, outputs_of
+from exportkit.plugin import LowerError, Program, TensorSpec, expression, inputs_of, outputs_of
 from exportkit_onnx import dtypes
 from exportkit_onnx.builder import Value
+from exportkit_onnx.graph_walk import graphs_in, subgraphs_of
 from exportkit_onnx.operators.complex import Complex
 from exportkit_onnx.translator import Translator
 
 if TYPE_CHECKING:
-    from exportkit_onnx import Dialect, OnnxOptions
+    from exportkit_onnx.options import Dialect, OnnxOptions
 
 IR_VERSION = 9
-
-
-def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for part in subgraphs_of(node):
-            yield from graphs_in(part)
 
 
 def _prune(graph: onnx.GraphProto) -> set[str]:
@@ -64,7 +53,7 @@ def _merge_output_copies(graph: onnx.GraphProto) -> None:
                 names[:] = [renamed.get(name, name) for name in names]
 
 
-def _port_info(port: Port, rank: int = 0) -> onnx.ValueInfoProto:
+def _port_info(port: TensorSpec, rank: int = 0) -> onnx.ValueInfoProto:
     dtype = getattr(torch, port.dtype)
     if (real := dtype.to_real() if dtype.is_complex else dtype) not in dtypes.TO_ONNX:
         raise LowerError(f"ONNX has no {port.dtype}, which `{port.name}` is.", fix="use another backend.")

@@ -14,8 +14,8 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from exportkit.plugin import Int8Scheme, LowerError
 from exportkit_onnx.builder import END
-from exportkit_onnx.model import graphs_in, subgraphs_of
-from exportkit_onnx.translator import Int8Marks
+from exportkit_onnx.graph_walk import graphs_in, subgraphs_of
+from exportkit_onnx.int8_marks import Int8Marks
 
 _OPERATORS = ["Conv", "MatMul", "Add", "Relu", "Clip", "MaxPool"]
 

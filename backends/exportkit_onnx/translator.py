@@ -7,7 +7,6 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import onnx
@@ -20,10 +19,11 @@ from exportkit.plugin import LowerError, NeedsFixedSizes, inputs_of, outputs_of
 from exportkit_onnx import dtypes, operators, registry
 from exportkit_onnx.builder import Builder, NoKernel, Value
 from exportkit_onnx.guards import Guards
+from exportkit_onnx.int8_marks import Int8Marks
 from exportkit_onnx.operators.complex import Complex
 
 if TYPE_CHECKING:
-    from exportkit_onnx import Dialect, OnnxOptions
+    from exportkit_onnx.options import Dialect, OnnxOptions
 
 del operators  # imported to fill the registry
 _NUMBERS: dict[Any, torch.dtype] = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -42,14 +42,6 @@ def _flat(values: Any) -> list[Any]:
 
 def _shape(fake: torch.Tensor) -> tuple[Any, ...]:
     return tuple(map(plugin.expression, fake.shape))
-
-
-@dataclass
-class Int8Marks:
-    """The program's marks, by the names of ONNX values."""
-
-    results: set[str] = field(default_factory=set)  # of the nodes that run in int8
-    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 class Translator:
@@ -135,7 +127,7 @@ class Translator:
             return emitter(self.builder, *arguments) if emitter else NotImplemented
 
         def from_library() -> Any:
-            from exportkit_onnx.library import translate  # importing onnxscript takes over a second
+            from exportkit_onnx.library import translate
 
             return translate(
                 self.builder,

@@ -2,36 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner
 from exportkit_tensorrt import packages
+from exportkit_tensorrt.options import TensorRTOptions
+
+__all__ = ["TensorRTBackend", "TensorRTOptions"]
 
 if TYPE_CHECKING:
     import torch
-
-
-@dataclass(frozen=True)
-class TensorRTOptions:
-    """
-    Attributes:
-        profile: (smallest, usual, largest) for a free dim, by its name in the report. Default: from the examples.
-        package: Default: `tensorrt` if it is installed and there is a GPU to build on, else `tensorrt_rtx`.
-        timing_cache: A file that keeps kernel timings from build to build.
-        hardware_compatible: Build for every GPU from Ampere on. tensorrt-rtx engines are portable anyway.
-        workspace: A limit in bytes on the scratch memory of any one layer.
-        tf32: Allow TF32 arithmetic in float32 layers. The cross-check may then need a wider tolerance.
-    """
-
-    profile: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)
-    package: Literal["tensorrt", "tensorrt_rtx"] | None = None
-    timing_cache: str | None = None
-    hardware_compatible: bool = False
-    workspace: int | None = None
-    tf32: bool = False
 
 
 class TensorRTBackend(Backend):

@@ -11,15 +11,16 @@ from filelock import FileLock
 
 from exportkit import plugin
 from exportkit.plugin import Lowered, LowerError, Program
-from exportkit_onnx import Dialect, OnnxBackend, OnnxOptions, write_onnx
+from exportkit_onnx import OnnxBackend, write_onnx
+from exportkit_onnx.options import Dialect, OnnxOptions
 from exportkit_tensorrt import packages
+from exportkit_tensorrt.packages import STRAIGHT
 from exportkit_tensorrt.profiles import Profile, choose_profile
 from exportkit_tensorrt.rewrites import REWRITES
 
 if TYPE_CHECKING:
-    from exportkit_tensorrt import TensorRTOptions
+    from exportkit_tensorrt.options import TensorRTOptions
 
-STRAIGHT = "exportkit, without branches or data-dependent sizes"  # as the engine's name: a CUDA graph can record it
 _PORT_TYPES = ("float32", "float16", "bfloat16", "int32", "int64", "bool", "uint8")
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _CHECKED = Dialect(without_float64=True, widened=_NARROW)

@@ -41,3 +41,6 @@ def logger(trt: Any) -> Any:
             return " ".join(errors[0].split())[:300] if errors else "no reason was given"
 
     return Logger()
+
+
+STRAIGHT = "exportkit, without branches or data-dependent sizes"  # as the engine's name: a CUDA graph can record it

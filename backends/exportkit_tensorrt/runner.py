@@ -14,7 +14,7 @@ import torch
 from exportkit.plugin import ArtifactError, InputError, Runner, Signature
 from exportkit_tensorrt import packages
 from exportkit_tensorrt.allocator import ALIGNMENT, output_allocator
-from exportkit_tensorrt.lowering import STRAIGHT
+from exportkit_tensorrt.packages import STRAIGHT
 
 _DTYPES = {
     **{"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},

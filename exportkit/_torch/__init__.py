@@ -2,7 +2,17 @@
 
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_structure
 
-from exportkit._torch.assumptions import Assumptions, to_condition
+from exportkit._torch.exported_program import FakeValueRemapper
+from exportkit._torch.jit import (
+    compile_script,
+    drop_dead_script,
+    inline_script,
+    load_script,
+    parse_schema,
+    save_script,
+    script_methods,
+    script_type,
+)
 from exportkit._torch.operators import (
     DispatchMode,
     Operator,
@@ -22,17 +32,7 @@ from exportkit._torch.operators import (
     written_arguments,
 )
 from exportkit._torch.randomness import Seeded, draws
-from exportkit._torch.restating import Restater
-from exportkit._torch.script import (
-    compile_script,
-    drop_dead_script,
-    inline_script,
-    load_script,
-    parse_schema,
-    save_script,
-    script_methods,
-    script_type,
-)
+from exportkit._torch.shape_guards import Assumptions, to_condition
 from exportkit._torch.symbols import (
     SYMBOLIC,
     Fake,
@@ -48,8 +48,8 @@ from exportkit._torch.symbols import (
     move_fake_to_host,
     retyped,
     run_fake,
-    settled,
     size_oblivious,
+    statically_known,
     substituted_size,
     sym_sqrt,
     symbolic_result,
@@ -79,8 +79,8 @@ __all__ = [
     "Assumptions",
     "DispatchMode",
     "Fake",
+    "FakeValueRemapper",
     "Operator",
-    "Restater",
     "Seeded",
     "as_symbolic",
     "assume",
@@ -117,8 +117,8 @@ __all__ = [
     "schema",
     "script_methods",
     "script_type",
-    "settled",
     "size_oblivious",
+    "statically_known",
     "storage_of",
     "substituted_size",
     "sym_sqrt",

@@ -21,12 +21,12 @@ def draws(target: Any, named: Mapping[str, Any]) -> bool:
 
 @functools.cache
 def _taking_a_generator(target: Any) -> Any:
-    def outline(overload: Any) -> list[tuple[str, str]]:
+    def parameters(overload: Any) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
 
     generator, family = ("generator", "Optional[Generator]"), target.overloadpacket
     for overload in (target, *(getattr(family, name) for name in family.overloads())):
-        if generator in (own := outline(overload)) and set(own) == {*outline(target), generator}:
+        if generator in (own := parameters(overload)) and set(own) == {*parameters(target), generator}:
             return overload
     return None
 

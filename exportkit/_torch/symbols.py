@@ -111,7 +111,7 @@ def example_value(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def settled(condition: Any) -> bool | None:
+def statically_known(condition: Any) -> bool | None:
     """The value of a data-dependent condition if earlier assumptions imply it."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 

@@ -12,11 +12,11 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
-from exportkit import conditions
-from exportkit._torch.assumptions import Assumptions
+from exportkit._infra.patching import patched, replaced
+from exportkit._infra.source_lines import current_line
+from exportkit._torch.shape_guards import Assumptions
 from exportkit._torch.symbols import expression, fresh_mode, fresh_size, infinity, size_oblivious
-from exportkit.patching import patched, replaced
-from exportkit.user_code import current_line
+from exportkit.shapes import conditions
 
 
 def with_own_symbol(size: torch.SymInt, marker: Any) -> Any:
@@ -163,7 +163,7 @@ def trace_alone(
             made[expr] = fresh_size(env, f"size{len(made)}", hint)
         return made[expr]
 
-    def stand_in(value: Any) -> Any:
+    def fresh_value(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.empty([fresh(size) for size in value.shape], dtype=value.dtype)
         if isinstance(value, torch.SymInt):
@@ -174,7 +174,7 @@ def trace_alone(
 
     with mode, size_oblivious(), torch.no_grad():
         with env.ignore_fresh_unbacked_symbols():
-            inputs = [stand_in(value) for value in values]
+            inputs = [fresh_value(value) for value in values]
         assumptions = Assumptions([value for value in inputs if isinstance(value, torch.Tensor)], mode)
         assumptions.symbols |= {
             value.node._expr: conditions.size((index, -1))

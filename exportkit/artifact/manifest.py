@@ -5,88 +5,17 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
-from exportkit.artifact.report import Report
+from exportkit.calls.signature import Signature
 from exportkit.errors import ArtifactError
+from exportkit.reporting.report import Check, Report
 
-FORMAT = 2  # format 1 is the same without `ordered`, `writes`, `zeros` and `modes`
+FORMAT = 2  # format 1 is the same without `ordered`, `writes`, `zeros`, `modes` and a check's `kind`
 MAX_BYTES = 16 << 20
-
-
-@dataclass(frozen=True)
-class Spec:
-    """One level of a nested argument or result. `value` is a constant, a container's class, or a formula of sizes."""
-
-    kind: Literal[
-        "tensor", "number", "size", "constant", "float", "dtype", "device", "class", "opaque",
-        "list", "tuple", "namedtuple", "dict", "object",
-    ]  # fmt: skip
-    value: bool | int | float | str | None = None
-    keys: tuple[int | str, ...] = ()
-    children: tuple[Spec, ...] = ()
-    ordered: bool = False  # of a dict argument: the result depends on the order of its keys
-
-    def __post_init__(self) -> None:
-        if len(self.keys) != len(self.children):
-            raise ValueError("keys and children differ in number")
-
-    def count(self) -> int:
-        return (self.kind in ("tensor", "number")) + sum(child.count() for child in self.children)
-
-
-@dataclass(frozen=True)
-class Port:
-    """A flat input or output. A dim is a number, the name of a free dim, or None if it is known only after a run."""
-
-    name: str
-    dtype: str
-    shape: tuple[int | str | None, ...] | None
-
-    def __str__(self) -> str:
-        dims = "..." if self.shape is None else ", ".join("?" if dim is None else str(dim) for dim in self.shape)
-        return f"{self.name}: {self.dtype}[{dims}]"
-
-
-@dataclass(frozen=True)
-class Write:
-    """What a call does to one of its arguments."""
-
-    path: tuple[int | str, ...]  # the argument's name, then the keys inside it; a last ":" is a whole list
-    value: Spec | None  # None if the key is deleted
-    outputs: tuple[int, ...]  # for each tensor of `value`, its position among the flat outputs
-    in_place: bool  # into the tensor that is there, as opposed to putting another in its place
-
-
-@dataclass
-class Signature:
-    """How one method is called. `outputs` are the results, then what is written to arguments. State ends both lists."""
-
-    arguments: Spec
-    positional: list[str]
-    defaults: dict[str, Spec]
-    result: Spec
-    inputs: list[Port]
-    outputs: list[Port]
-    valid: list[str]  # conditions on the free dims, for people; the file enforces them
-    state: list[str] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)
-    zeros: dict[str, str] = field(default_factory=dict)  # optional arguments, which default to zeros like another
-
-    def __post_init__(self) -> None:
-        carried = len(self.state)
-        returned = {*range(self.result.count()), *(index for write in self.writes for index in write.outputs)}
-        if self.arguments.count() + carried != len(self.inputs) or returned != set(range(len(self.outputs) - carried)):
-            raise ValueError("the call structure does not fit the inputs and outputs")
-
-    @property
-    def returned(self) -> list[Port]:
-        """The outputs other than state."""
-        return self.outputs[: len(self.outputs) - len(self.state)]
 
 
 @dataclass
@@ -161,6 +90,13 @@ def method_path(path: Path, method: str) -> Path:
     return path if method == "forward" else path.with_name(f"{path.stem}.{method}{path.suffix}")
 
 
+def _check_from_format_1(check: Check) -> Check:
+    """There the device's name also said what was run."""
+    if check.device == "original model":
+        return replace(check, kind="original")
+    return replace(check, kind="model") if check.device == "model" else check
+
+
 def read_manifest(path: Path) -> Manifest:
     """The manifest of the artifact at `path`."""
     file = manifest_path(path)
@@ -171,7 +107,10 @@ def read_manifest(path: Path) -> Manifest:
         if (version := msgspec.json.decode(text, type=_Header).format) not in range(1, FORMAT + 1):
             message = f"{file} has format {version}; this release reads up to {FORMAT}."
             raise ArtifactError(message, fix="upgrade exportkit.")
-        return msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=Manifest)
+        if version == 1:
+            manifest.report.checks = list(map(_check_from_format_1, manifest.report.checks))
+        return manifest
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise ArtifactError(f"{file} is not a readable manifest: {error}") from error
 

@@ -15,10 +15,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from exportkit import sources, specs
-from exportkit.backend import find_backend, installed, options_from
+from exportkit.checking.options import Verify
 from exportkit.errors import ExportError, InputError, suggestion
-from exportkit.stages.verify.options import Verify
+from exportkit.extension.backend import options_from
+from exportkit.extension.registry import find_backend, installed
+from exportkit.tools import input_specs, model_specs
 
 MAX_BYTES = 16 << 20
 OWN_FILES = ("summary.json", "index.html", "junit.xml")
@@ -48,8 +49,8 @@ class Job:
     timeout: float | None = None
     folder: str = "."
 
-    def parsed(self, texts: Iterable[str]) -> list[specs.InputSpec]:
-        return [specs.parse(text, Path(self.folder)) for text in texts]
+    def parsed(self, texts: Iterable[str]) -> list[input_specs.InputSpec]:
+        return [input_specs.parse(text, Path(self.folder)) for text in texts]
 
     @property
     def calls(self) -> list[list[str]]:
@@ -130,7 +131,7 @@ def _expanded(job: Job) -> list[Job]:
         files = sorted(file for file in (folder / pattern).iterdir() if file.suffix in _CHECKPOINTS)
         return [dataclasses.replace(job, name=f"{name}-{file.stem}", weights=str(file)) for file in files]
     if not re.search(r"[*?[]", pattern) or os.path.exists(folder / pattern):
-        return [dataclasses.replace(job, weights=str(specs.existing_path(pattern, folder)))]
+        return [dataclasses.replace(job, weights=str(input_specs.existing_path(pattern, folder)))]
     if not (matches := sorted(glob.glob(pattern, root_dir=folder, recursive=True))):
         raise InputError(f"No file in {folder} matches {job.weights!r}.")
     fixed = len(Path(re.split(r"[*?[]", pattern)[0] + "x").parts) - 1  # the folders before the first wildcard
@@ -154,7 +155,7 @@ def _validate(job: Job) -> None:
         os.fsencode(job.name)
     except UnicodeEncodeError as error:
         raise InputError("This locale cannot write its name as a folder.", fix="set PYTHONUTF8=1.") from error
-    sources.parse(job.source, Path(job.folder))
+    model_specs.parse(job.source, Path(job.folder))
     for call in job.calls:
         job.parsed(call)
     if job.inputs and job.examples:
@@ -179,7 +180,7 @@ def _validate_with_backends(job: Job) -> None:
     from exportkit.stages import precision
 
     for backend in map(find_backend, job.backends):
-        precision.checked(job.precision, backend)
+        precision.checked_precision(job.precision, backend)
         options_from(backend, job.options.get(backend.name, {}))
 
 

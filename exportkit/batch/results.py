@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import msgspec
 
-from exportkit.batch.stamps import write_whole
+from exportkit.batch.freshness import write_whole
 from exportkit.errors import InputError
 
 
@@ -62,7 +62,7 @@ def check_summaries(out: Path) -> None:
 
 
 def write_summaries(results: Sequence[Result], out: Path) -> None:
-    from exportkit.artifact.html import environment
+    from exportkit.reporting.html import environment
 
     summary = {"ok": all(result.path for result in results), "results": results}
     page = environment().get_template("index.html").render(results=results, headline=tally(results), whole_page=True)

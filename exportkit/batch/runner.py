@@ -10,11 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from exportkit import console
-from exportkit.batch import workers
+from exportkit._infra import console
+from exportkit.batch import executors
+from exportkit.batch.freshness import ERROR, STAMP, Stamps, read_stamp
 from exportkit.batch.jobs import Job, check_backend_settings, read_jobs, validated
 from exportkit.batch.results import Result, check_summaries, write_summaries
-from exportkit.batch.stamps import ERROR, STAMP, Stamps, read_stamp
 from exportkit.errors import ArtifactError, InputError
 
 Results = dict[tuple[str, str], Result]
@@ -40,7 +40,7 @@ def _plan(jobs: Sequence[Job], out: Path) -> tuple[Results, list[Job]]:
 def _reset(job: Job, out: Path) -> None:
     """Afterwards a stamp or an error can only be this run's. An earlier artifact stays until a new one replaces it."""
     (out / job.name).mkdir(exist_ok=True)
-    (out / job.name / workers.LOG).write_bytes(b"")
+    (out / job.name / executors.LOG).write_bytes(b"")
     for backend in job.backends:
         for name in (STAMP, ERROR):
             (out / job.name / backend / name).unlink(missing_ok=True)
@@ -48,7 +48,7 @@ def _reset(job: Job, out: Path) -> None:
 
 def _collect(job: Job, ending: str | None, seconds: float, out: Path) -> Iterator[Result]:
     for backend in job.backends:
-        folder, log = out / job.name / backend, f"{job.name}/{workers.LOG}"
+        folder, log = out / job.name / backend, f"{job.name}/{executors.LOG}"
         if stamp := read_stamp(folder):
             yield Result(
                 job.name,
@@ -130,7 +130,9 @@ def convert(
 def _run(pending: list[Job], results: Results, out: Path, worker_count: int | None, ray: str | None) -> None:
     console.progress(f"0 of {len(pending)} jobs done")
     failed = 0
-    with closing(workers.on_ray(pending, out, ray) if ray else workers.locally(pending, out, worker_count)) as outcomes:  # type: ignore[type-var]
+    with closing(
+        executors.on_ray(pending, out, ray) if ray else executors.locally(pending, out, worker_count)
+    ) as outcomes:  # type: ignore[type-var]
         for count, outcome in enumerate(outcomes, 1):
             collected = list(_collect(*outcome, out))
             results |= {(result.name, result.backend): result for result in collected}

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import exportkit
-from exportkit import console, sources, specs
+from exportkit._infra import console
 from exportkit.cli.options import (
     AllowPickle,
     Devices,
@@ -27,6 +27,7 @@ from exportkit.cli.options import (
     example_calls,
 )
 from exportkit.errors import ExportError, InputError
+from exportkit.tools import input_specs, model_specs
 
 app = typer.Typer(
     help="Export a PyTorch model as training left it: a checked file, or a clear error.",
@@ -51,8 +52,8 @@ def _common(
 
 
 def _check_side_outputs(path: Path, report: Path | None, log: Path | None) -> None:
-    from exportkit.artifact.report import check_report_path
-    from exportkit.overwriting import check_log
+    from exportkit.artifact.overwriting import check_log
+    from exportkit.reporting.report import check_report_path
 
     if report:
         check_report_path(report)
@@ -92,7 +93,8 @@ def export(
     log: Annotated[Path | None, typer.Option(help="Write torch's warnings and graph dumps to this file.")] = None,
 ) -> None:
     """Export a model, and check the file against it."""
-    from exportkit.backend import find_backend, options_from
+    from exportkit.extension.backend import options_from
+    from exportkit.extension.registry import find_backend
 
     chosen = None if backend == "auto" else find_backend(backend, out)
     path = out or Path("model" + (chosen.suffix if chosen else ""))
@@ -146,7 +148,7 @@ def bench(
     report: ReportFile = None,
 ) -> None:
     """Export a model to each backend, check the files, and time them beside eager."""
-    from exportkit.artifact.report import check_report_path
+    from exportkit.reporting.report import check_report_path
 
     if report:
         check_report_path(report)
@@ -183,7 +185,7 @@ def inspect(
 ) -> None:
     """Show an artifact's inputs, valid shapes, versions and checks."""
     from exportkit.artifact.manifest import manifest_path, read_manifest
-    from exportkit.stages.commit import finish_pending
+    from exportkit.artifact.store import finish_pending
 
     file = file.absolute().with_suffix("") if file.suffix == ".json" else file.absolute()
     finish_pending(file)
@@ -226,7 +228,7 @@ def verify(
 @app.command()
 def unpin(source: Path, destination: Path, inputs: Inputs = None) -> None:
     """Free a traced TorchScript file from its device. With inputs, the result is checked."""
-    call = specs.make_call([specs.parse(text) for text in inputs])[0] if inputs else None
+    call = input_specs.make_call([input_specs.parse(text) for text in inputs])[0] if inputs else None
     if call and call.kwargs:
         raise InputError("unpin takes the inputs in order, without names.")
     with console.showing_progress():
@@ -290,7 +292,7 @@ def doctor() -> None:
 
     import torch
 
-    from exportkit.backend import find_backend, installed
+    from exportkit.extension.registry import find_backend, installed
 
     print(f"exportkit {exportkit.__version__}, torch {torch.__version__}, Python {sys.version.split()[0]}")
     gpus = [f"cuda:{index} {torch.cuda.get_device_name(index)}" for index in range(torch.cuda.device_count())]
@@ -310,7 +312,7 @@ def doctor() -> None:
         except (ExportError, ImportError) as error:
             state = f"not usable: {error}"
         print(f"  {name:12} {state}")
-    for prefix, library in sources.LIBRARIES.items():
+    for prefix, library in model_specs.LIBRARIES.items():
         print(f"  {prefix + ':':12} {'usable' if find_spec(library) else f'not usable: pip install {library}'}")
 
 

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 import exportkit
-from exportkit import console, sources, specs
+from exportkit._infra import console
 from exportkit.errors import InputError
+from exportkit.tools import input_specs, model_specs
 
 Model = Annotated[
     str, typer.Argument(help="file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID.")
@@ -57,18 +58,18 @@ def assignments(texts: list[str] | None) -> dict[str, Any]:
 def build_model(
     name: str, init: list[str] | None, weights: Path | None, key: str | None = None, allow_pickle: bool = False
 ) -> Any:
-    source, arguments = sources.parse(name), assignments(init)
+    source, arguments = model_specs.parse(name), assignments(init)
     if weights:
-        specs.existing_path(str(weights), Path())
+        input_specs.existing_path(str(weights), Path())
     console.progress(f"building {name}")
     with console.quiet(), console.muted_stderr():
-        model = sources.build(source, arguments, pretrained=weights is None)
+        model = model_specs.build(source, arguments, pretrained=weights is None)
     return exportkit.load_weights(model, weights, key=key, allow_pickle=allow_pickle) if weights else model
 
 
 def example_calls(inputs: list[str] | None, files: list[Path] | None) -> tuple[list[Any] | None, Any]:
     """The examples, and `dynamic_shapes` if the inputs name any dim."""
-    given = [[specs.parse(text) for text in inputs]] if inputs else []
-    given += [[specs.InputSpec(None, specs.existing_path(str(file), Path()))] for file in files or ()]
-    made = [specs.make_call(call) for call in given]
+    given = [[input_specs.parse(text) for text in inputs]] if inputs else []
+    given += [[input_specs.InputSpec(None, input_specs.existing_path(str(file), Path()))] for file in files or ()]
+    made = [input_specs.make_call(call) for call in given]
     return ([call for call, _ in made], made[0][1]) if made else (None, None)

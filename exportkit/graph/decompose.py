@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from exportkit import _torch, conditions
+from exportkit import _torch
 from exportkit.errors import NeedsFixedSizes
 from exportkit.graph.edit import remove_dead_nodes, value_of
-from exportkit.graph.functional import without_mutation
+from exportkit.graph.functionalize import without_mutation
 from exportkit.graph.program import describe, line_of
+from exportkit.shapes import conditions
 
 library_rules = _torch.library_rules
 
@@ -54,7 +55,7 @@ def decompose(node: Node, rule: Callable[..., Any]) -> Decomposition | None:
         module, assumptions = _torch.trace_alone(call, value_of(used), open_composites=rule is node.target)
     except _Declined:
         return None
-    if any(not conditions.only_excludes_tiny(guard) for guard in assumptions.on_inputs()):
+    if any(not conditions.is_zero_one_guard(guard) for guard in assumptions.on_inputs()):
         raise NeedsFixedSizes(f"{describe(node)} can be expressed only at fixed sizes.", line_of(node))
     graph, _ = without_mutation(module.graph)
     remove_dead_nodes(graph)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from exportkit import _torch, conditions
+from exportkit import _torch
 from exportkit.graph.program import Program, branch, graphs_in, loop
+from exportkit.shapes import conditions
 
 aten = torch.ops.aten
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.msg)

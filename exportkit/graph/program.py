@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Graph, Node
 
-from exportkit.artifact.manifest import Signature
-from exportkit.user_code import Line
+from exportkit._infra.source_lines import Line
+from exportkit.calls.signature import Signature
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from exportkit.backend import Int8Scheme
+    from exportkit.graph.quantization import Int8Scheme
 
 
 def branch(predicate: Any, then: Graph, otherwise: Graph, operands: Sequence[Any]) -> list[Any]:
@@ -86,7 +86,7 @@ class Program:
 
     def exported_program(self, method: str = "forward") -> ExportedProgram:
         """A method as a standard ExportedProgram that moves with `.module().to(device)`."""
-        from exportkit.graph.exported import to_exported_program
+        from exportkit.graph.to_exported import to_exported_program
 
         return to_exported_program(self.only(method).copy())
 

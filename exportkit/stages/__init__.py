@@ -1,1 +1,1 @@
-"""The pipeline's stages: prepare, capture, passes, lower, verify, commit."""
+"""The pipeline's stages: prepare, capture, passes, precision, lower, verify."""

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import exportkit
 from exportkit import _torch
+from exportkit._infra.console import progress, without_collections
+from exportkit._infra.version import VERSION
 from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import FORMAT, FileRecord, Manifest, MethodRecord, method_path
-from exportkit.artifact.report import Report
-from exportkit.backend import Backend, Lowered
-from exportkit.console import progress, without_collections
 from exportkit.errors import ExportError, LowerError, brief
+from exportkit.extension.backend import Backend, Lowered
 from exportkit.graph.program import Program, operator_name
+from exportkit.reporting.report import Note, Report, notes_of
+
+
+@dataclass
+class Files:
+    """A new artifact that is not yet in place, and what it was written from."""
+
+    program: Program
+    backend: Backend
+    options: Any
+    path: Path
+    manifest: Manifest  # with an empty report
+    stand_in: Backend | None
+    notes: list[Note]
 
 
 def write_native(backend: Backend, program: Program, path: Path, options: Any) -> Lowered:
@@ -28,10 +42,7 @@ def write_native(backend: Backend, program: Program, path: Path, options: Any) -
         raise LowerError(f"The {backend.name} backend failed: {brief(error)}") from error
 
 
-def lower(
-    backend: Backend, program: Program, path: Path, options: Any, report: Report
-) -> tuple[Manifest, Backend | None]:
-    """Returns the manifest, and the backend's stand-in if it has one."""
+def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files:
     progress(f"writing {backend.name}")
     natives = {name: path if backend.holds_methods else method_path(path, name) for name in program.methods}
     results = {
@@ -42,32 +53,30 @@ def lower(
     first = next(iter(results.values()))
     if gpu_only := [node for node in program.nodes() if _torch.needs_gpu(node.target) and backend.runs_on_torch]:
         first.device_type, first.runs_on = "cuda", f"CUDA, since {operator_name(gpu_only[0])} has no other kernel"
-    notes = [note for lowered in results.values() for note in lowered.notes] + [f"runs on {first.runs_on}"] * bool(
-        first.runs_on
-    )
-    report.changed += dict.fromkeys(notes)
+    notes = notes_of("changed", (note for lowered in results.values() for note in lowered.notes))
+    if first.runs_on:
+        notes.append(Note("changed", f"runs on {first.runs_on}"))
     methods = {}
     for name, method in program.methods.items():
         methods[name] = MethodRecord(natives[name].name, method.signature, limits := results[natives[name]].limits)
         if limits:
-            report.shapes.append(
-                f"{name} is built for " + ", ".join(f"{a} <= {dim} <= {b}" for dim, (a, b) in limits.items())
-            )
+            ranges = ", ".join(f"{low} <= {dim} <= {high}" for dim, (low, high) in limits.items())
+            notes.append(Note("shapes", f"{name} is built for {ranges}"))
     state = tensor_files.write(path, "state", program.state) if program.state else None
     manifest = Manifest(
         format=FORMAT,
         backend=backend.name,
         versions={
-            "exportkit": exportkit.__version__,
+            "exportkit": VERSION,
             "torch": str(torch.__version__),
             **backend.versions(),
             **first.versions,
         },
         files={file.name: FileRecord.of(file) for file in filter(None, [*files, state])},
         methods=methods,
-        report=report,
+        report=Report(backend.name),
         state=state.name if state else None,
         device_type=first.device_type,
         runs_on=first.runs_on,
     )
-    return manifest, first.stand_in
+    return Files(program, backend, options, path, manifest, first.stand_in, notes)

@@ -6,25 +6,25 @@ from typing import Any
 
 from torch.fx import Node
 
-from exportkit import structure
-from exportkit.artifact.manifest import Spec, Write
-from exportkit.calls import Entry
+from exportkit.calls import trees
+from exportkit.calls.examples import BoundMethod
+from exportkit.calls.signature import TreeSpec, Write
+from exportkit.calls.writes import Path
 from exportkit.errors import CaptureError
 from exportkit.graph.program import inputs_of
 from exportkit.stages.capture.trace import Trace
-from exportkit.writes import Path
 
 
-def _untouched(entry: Entry, trace: Trace, path: Path) -> tuple[Spec | None, list[Node]]:
+def _untouched(entry: BoundMethod, trace: Trace, path: Path) -> tuple[TreeSpec | None, list[Node]]:
     """The same as no write: the argument's own value."""
     own = [node for node, (at, _) in zip(inputs_of(trace.graph), entry.places, strict=True) if at[: len(path)] == path]
-    spec = dict(structure.walk(entry.arguments)).get(path)
-    return Spec("number") if spec and spec.kind == "number" else spec, own
+    spec = dict(trees.walk(entry.arguments)).get(path)
+    return TreeSpec("number") if spec and spec.kind == "number" else spec, own
 
 
-def _refuse_frozen(entry: Entry, places: list[tuple[Path, bool]], traces: list[Trace]) -> None:
+def _refuse_frozen(entry: BoundMethod, places: list[tuple[Path, bool]], traces: list[Trace]) -> None:
     """A native file that is fed its own outputs would go on with the example's value."""
-    specs = dict(structure.walk(entry.arguments))
+    specs = dict(trees.walk(entry.arguments))
     written: dict[Any, Any] = {path: spec for trace in traces for (path, _), (spec, _) in trace.writes.items()}
     keeps_its_inputs = all(
         path in specs and spec and spec.count() == specs[path].count() for path, spec in written.items()
@@ -37,7 +37,7 @@ def _refuse_frozen(entry: Entry, places: list[tuple[Path, bool]], traces: list[T
             )
 
 
-def add_outputs(entry: Entry, traces: list[Trace]) -> list[Write]:
+def add_outputs(entry: BoundMethod, traces: list[Trace]) -> list[Write]:
     """A value that is among the results anyway gets no output of its own."""
     places = list(dict.fromkeys(place for trace in traces for place in trace.writes))
     _refuse_frozen(entry, places, traces)

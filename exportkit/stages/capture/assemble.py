@@ -1,105 +1,79 @@
-"""Joins a method's regions into one graph that enforces its valid sizes, and describes how to call it."""
+"""Joins a method's variants into one graph that enforces its valid sizes, and describes how to call it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from exportkit import _torch, conditions, sizing, structure
-from exportkit.artifact.manifest import Port, Signature
-from exportkit.conditions import Axis, Expr
+from exportkit import _torch
+from exportkit.calls import trees
+from exportkit.calls.signature import Signature, TensorSpec
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
 from exportkit.graph.program import Method, graphs_in
+from exportkit.shapes import conditions, search
+from exportkit.shapes.conditions import Axis, Expr
+from exportkit.shapes.constraints import ValidSizes
+from exportkit.shapes.search import sizes_of
 from exportkit.stages.capture import argument_writes, invariance
-from exportkit.stages.capture.forks import Scope, emit_branch, emit_tree
-from exportkit.stages.capture.region import Region
-from exportkit.stages.capture.regions import Coverage
-from exportkit.structure import sizes_of
+from exportkit.stages.capture.control_flow.shape_explorer import ShapeExplorer
+from exportkit.stages.capture.control_flow.shape_variant import ShapeVariant
+from exportkit.stages.capture.control_flow.value_paths import Scope, emit_branch, emit_tree
 
 _NOT_TINY = "inputs large enough that no size inside the model shrinks to 0 or 1"
-
-
-@dataclass
-class ValidSizes:
-    """Sizes are valid if they meet all of `common` and all of any one of `choices`."""
-
-    names: dict[Axis, str]  # the free dims; those with one name are equal
-    common: list[Expr]
-    choices: list[list[Expr]]
-
-    @property
-    def guards(self) -> list[Expr]:
-        return list(dict.fromkeys([*self.common, *(guard for choice in self.choices for guard in choice)]))
-
-    def allow(self, sizes: conditions.Sizes) -> bool:
-        return conditions.holds(conditions.all_of([*self.common, self.any_choice]), sizes)
-
-    def by_name(self, sizes: conditions.Sizes) -> dict[str, int]:
-        return {name: sizes[axis] for axis, name in self.names.items()}
-
-    def resize(self, fixed: conditions.Sizes, named: dict[str, int], name: str, size: int) -> dict[str, int] | None:
-        groups = sizing.groups_of(self.names, self.common)
-        sizes = {**fixed, **{axis: named[own] for axis, own in self.names.items()}}
-        group = next(group for group in groups if self.names[group[0]] == name)
-        sizes = sizing.adjusted(sizes, group, size, groups, self.common)
-        return self.by_name(sizes) if self.allow(sizes) else None
-
-    @property
-    def any_choice(self) -> Expr:
-        return conditions.join("or", map(conditions.all_of, self.choices))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def valid_sizes(coverage: Coverage) -> ValidSizes:
-    first, regions = coverage.regions[0], coverage.regions
-    shared = [guard for guard in first.guards if all(guard in region.guards for region in regions)]
+def valid_sizes(explorer: ShapeExplorer) -> ValidSizes:
+    first, variants = explorer.variants[0], explorer.variants
+    shared = [guard for guard in first.guards if all(guard in variant.guards for variant in variants)]
     fixed = {pin[0] for guard in shared if (pin := conditions.pinned_axis(guard))}
     common = [
-        guard for guard in dict.fromkeys([*coverage.free.declared, *shared]) if not conditions.axes_in(guard) <= fixed
+        guard for guard in dict.fromkeys([*explorer.free.declared, *shared]) if not conditions.axes_in(guard) <= fixed
     ]
     names: dict[Axis, str] = {}
-    for group in sizing.groups_of(coverage.free.names, common):
+    for group in search.groups_of(explorer.free.names, common):
         if not fixed & set(group):
-            wanted = structure.unique_names([coverage.free.names[group[0]]], set())[0]
+            wanted = trees.unique_names([explorer.free.names[group[0]]], set())[0]
             free = (
                 name for name in (wanted, *(f"{wanted}_{n}" for n in range(2, 10_000))) if name not in names.values()
             )
             names |= dict.fromkeys(group, next(free))
-            if all(region.sizes[group[0]] for region in regions) and not set(group) <= coverage.empty_is_valid:
+            if all(variant.sizes[group[0]] for variant in variants) and not set(group) <= explorer.empty_is_valid:
                 common.insert(0, ("ge", conditions.size(group[0]), 1))
-    return ValidSizes(names, common, [[guard for guard in region.guards if guard not in shared] for region in regions])
+    return ValidSizes(
+        names, common, [[guard for guard in variant.guards if guard not in shared] for variant in variants]
+    )
 
 
-def _output_shape(coverage: Coverage, index: int, names: dict[Axis, str]) -> tuple[int | str | None, ...] | None:
+def _output_shape(explorer: ShapeExplorer, index: int, names: dict[Axis, str]) -> tuple[int | str | None, ...] | None:
     shapes = [
         [
             size if isinstance(size, int) else names.get(trace.symbols.get(size))  # type: ignore[arg-type]
             for size in map(_torch.expression, trace.outputs[index].meta["val"].shape)
         ]
-        for region in coverage.regions
-        for trace in (region.same_as or region).tree.leaves()
+        for variant in explorer.variants
+        for trace in (variant.same_as or variant).tree.leaves()
     ]
     if len({len(shape) for shape in shapes}) > 1:
         return None
     return tuple(dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True))
 
 
-def _signature(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Signature:
-    entry, region = coverage.entry, coverage.regions[0]
+def _signature(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Signature:
+    entry, variant = explorer.entry, explorer.variants[0]
     arguments = entry.arguments
-    for path in invariance.ordered_dicts(coverage):
-        arguments = structure.with_spec_at(arguments, path, lambda spec: dataclasses.replace(spec, ordered=True))
-    writes = argument_writes.add_outputs(entry, coverage.traces)
-    first, *others = coverage.traces
+    for path in invariance.ordered_dicts(explorer):
+        arguments = trees.with_spec_at(arguments, path, lambda spec: dataclasses.replace(spec, ordered=True))
+    writes = argument_writes.add_outputs(entry, explorer.traces)
+    first, *others = explorer.traces
     dtypes = [node.meta["val"].dtype for node in first.outputs]
     for other in others:
         if (other.result, [node.meta["val"].dtype for node in other.outputs]) != (first.result, dtypes):
@@ -109,22 +83,25 @@ def _signature(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Ten
                 "return the same nest of tensors from each, with an empty tensor in place of None.",
             )
     taken: set[str] = set()
-    input_names = structure.unique_names([*entry.paths, *(f"state.{name}" for name in state)], taken)
+    input_names = trees.unique_names([*entry.paths, *(f"state.{name}" for name in state)], taken)
     paths = [f"output.{path}" if path in entry.paths else path for path in first.paths]
-    output_names = structure.unique_names([*paths, *(f"next_state.{name}" for name in state)], taken)
+    output_names = trees.unique_names([*paths, *(f"next_state.{name}" for name in state)], taken)
     held = [(tensor.dtype, tuple(tensor.shape)) for tensor in state.values()]
     inputs = [
-        (tensor.dtype, tuple(valid.names.get((index, dim), region.sizes[index, dim]) for dim in range(tensor.ndim)))
+        (tensor.dtype, tuple(valid.names.get((index, dim), variant.sizes[index, dim]) for dim in range(tensor.ndim)))
         for index, tensor in enumerate(entry.examples[0])
     ]
-    outputs = [(dtype, _output_shape(coverage, index, valid.names)) for index, dtype in enumerate(dtypes)]
+    outputs = [(dtype, _output_shape(explorer, index, valid.names)) for index, dtype in enumerate(dtypes)]
 
-    def ports(names: list[str], values: list[Any]) -> list[Port]:
-        return [Port(name, dtype_name(dtype), shape) for name, (dtype, shape) in zip(names, values + held, strict=True)]
+    def ports(names: list[str], values: list[Any]) -> list[TensorSpec]:
+        return [
+            TensorSpec(name, dtype_name(dtype), shape)
+            for name, (dtype, shape) in zip(names, values + held, strict=True)
+        ]
 
     shown = [guard for guard in valid.common if not conditions.equal_axes(guard)]
     shown += [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
-    texts = [_NOT_TINY if _limits_inner_size(guard) else _text(guard, valid, region) for guard in shown]
+    texts = [_NOT_TINY if _limits_inner_size(guard) else _text(guard, valid, variant) for guard in shown]
     return Signature(
         arguments, entry.positional, entry.defaults, first.result,
         ports(input_names, inputs), ports(output_names, outputs), list(dict.fromkeys(texts)), list(state),
@@ -142,17 +119,17 @@ def _exhaustive(choices: list[list[Expr]]) -> bool:
 
 def _limits_inner_size(guard: Expr) -> bool:
     """Its formula would tell a reader nothing."""
-    return conditions.only_excludes_tiny(guard) and len(list(conditions.leaves(guard))) > 2
+    return conditions.is_zero_one_guard(guard) and len(list(conditions.leaves(guard))) > 2
 
 
-def _text(guard: Expr, valid: ValidSizes, region: Region) -> str:
-    return conditions.text(guard, lambda axis: valid.names.get(axis) or str(region.sizes[axis]))
+def _text(guard: Expr, valid: ValidSizes, variant: ShapeVariant) -> str:
+    return conditions.text(guard, lambda axis: valid.names.get(axis) or str(variant.sizes[axis]))
 
 
-def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Method:
-    signature, region = _signature(coverage, valid, state), coverage.regions[0]
-    count = len(coverage.entry.paths)
-    hints = {name: region.sizes[axis] for axis, name in valid.names.items()}
+def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Method:
+    signature, variant = _signature(explorer, valid, state), explorer.variants[0]
+    count = len(explorer.entry.paths)
+    hints = {name: variant.sizes[axis] for axis, name in valid.names.items()}
     shapes: Any = [port.shape for port in signature.inputs]
     fakes = _torch.fake_inputs(shapes, [getattr(torch, port.dtype) for port in signature.inputs], hints)
     scope = Scope()
@@ -172,17 +149,17 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
         if pair := conditions.equal_axes(guard):
             require(guard, " and ".join(str(signature.inputs[index]) for index, _ in pair))
         else:
-            text = _text(guard, valid, region)
+            text = _text(guard, valid, variant)
             require(guard, f"{_NOT_TINY} ({text})" if _limits_inner_size(guard) else text)
 
-    # Regions that compute alike need no branch between them.
-    distinct: dict[Region, list[Expr]] = {}
-    for other, choice in zip(coverage.regions, valid.choices, strict=True):
+    # Variants that compute alike need no branch between them.
+    distinct: dict[ShapeVariant, list[Expr]] = {}
+    for other, choice in zip(explorer.variants, valid.choices, strict=True):
         distinct.setdefault(other.same_as or other, []).append(conditions.all_of(choice))
-    if len(coverage.regions) > 1 and not _exhaustive(valid.choices):
-        require(valid.any_choice, _text(valid.any_choice, valid, region))
+    if len(explorer.variants) > 1 and not _exhaustive(valid.choices):
+        require(valid.any_choice, _text(valid.any_choice, valid, variant))
 
-    def dispatch(inner: Scope, remaining: list[tuple[Region, list[Expr]]]) -> list[Node]:
+    def dispatch(inner: Scope, remaining: list[tuple[ShapeVariant, list[Expr]]]) -> list[Node]:
         (chosen, tests), *rest = remaining
         if not rest or True in tests:
             return emit_tree(inner, chosen.tree, state_values)
@@ -194,7 +171,9 @@ def assemble(coverage: Coverage, valid: ValidSizes, state: dict[str, torch.Tenso
     graph = scope.finish(dispatch(scope, list(distinct.items())))
     for part in reversed(list(graphs_in(graph))):
         remove_dead_nodes(part)
-    dims = {str(symbol): valid.names[axis] for symbol, axis in region.tree.trace.symbols.items() if axis in valid.names}
+    dims = {
+        str(symbol): valid.names[axis] for symbol, axis in variant.tree.trace.symbols.items() if axis in valid.names
+    }
     dims |= {str(fakes[index].shape[dim]): name for (index, dim), name in valid.names.items()}
-    examples = [valid.by_name(sizes) for sizes in (region.sizes, *map(sizes_of, coverage.entry.examples))]
-    return Method(graph, signature, dims, examples, functools.partial(valid.resize, region.sizes))
+    examples = [valid.by_name(sizes) for sizes in (variant.sizes, *map(sizes_of, explorer.entry.examples))]
+    return Method(graph, signature, dims, examples, functools.partial(valid.resize, variant.sizes))

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit import _torch, structure
-from exportkit.artifact.manifest import Spec
+from exportkit import _torch
+from exportkit.calls import trees
+from exportkit.calls.signature import TreeSpec
+from exportkit.calls.writes import DELETED, Arguments, Path
+from exportkit.eager.snapshot import Change, leaves_of
 from exportkit.errors import CaptureError, InputError
 from exportkit.graph.edit import ancestors, aten, is_random, value_operands
 from exportkit.stages.capture import python_state
 from exportkit.stages.capture.repairs.rounds import GAP, UnlikeRounds
-from exportkit.stages.prepare.snapshot import Change, leaves_of
-from exportkit.writes import DELETED, Arguments, Path
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Touch:
     """A change to an attribute or variable."""
 
     assign: Callable[[Any], None]
-    outline: str  # of the new value
+    fingerprint: str  # of the new value
     follows_values: bool  # of the inputs, or chance
     follows_sizes: bool
     is_size: bool
@@ -59,7 +60,7 @@ def touches(changes: Sequence[Change], inputs: Sequence[torch.Tensor]) -> dict[s
         nodes = filter(None, (_torch.node_of(leaf) for leaf in leaves if _torch.is_fake(leaf)))
         found[change.path] = Touch(
             change.assign,
-            str(python_state.outline(change.new)),
+            str(python_state.fingerprint(change.new)),
             any(map(follows_values, leaves)),  # type: ignore[arg-type]
             any(isinstance(leaf, (*_torch.SYMBOLIC, str)) for leaf in leaves)
             or any(node.target is aten.sym_size.int for node in ancestors(nodes)),
@@ -68,22 +69,22 @@ def touches(changes: Sequence[Change], inputs: Sequence[torch.Tensor]) -> dict[s
     return found
 
 
-def flat(value: Any, assumptions: _torch.Assumptions) -> tuple[Spec, list[tuple[str, torch.Tensor]]]:
+def flat(value: Any, assumptions: _torch.Assumptions) -> tuple[TreeSpec, list[tuple[str, torch.Tensor]]]:
     """A traced value's description, and the tensors that a file must return for it, with their paths."""
-    leaves, spec = structure.flatten(value)
+    leaves, spec = trees.flatten(value)
     if any(leaf is GAP for _, leaf in leaves):
         raise UnlikeRounds
     formulas = [assumptions.formula(leaf) for _, leaf in leaves]
-    return structure.with_formulas(spec, iter(formulas)), [
-        (path, leaf if isinstance(leaf, torch.Tensor) else structure.as_tensor(leaf))
+    return trees.with_formulas(spec, iter(formulas)), [
+        (path, leaf if isinstance(leaf, torch.Tensor) else trees.as_tensor(leaf))
         for (path, leaf), formula in zip(leaves, formulas, strict=True)
         if formula is None
     ]
 
 
-def assignments(arguments: Arguments, assumptions: _torch.Assumptions) -> dict[Path, tuple[Spec | None, list[Any]]]:
+def assignments(arguments: Arguments, assumptions: _torch.Assumptions) -> dict[Path, tuple[TreeSpec | None, list[Any]]]:
     """What the call has put into the containers among its arguments."""
-    found: dict[Path, tuple[Spec | None, list[Any]]] = {}
+    found: dict[Path, tuple[TreeSpec | None, list[Any]]] = {}
     for path, value in arguments.assignments():
         name = ".".join(map(str, path))
         try:

@@ -10,10 +10,10 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit import _torch
-from exportkit.conditions import Axis
 from exportkit.graph.edit import ASSERTIONS, aten
 from exportkit.graph.program import inputs_of, outputs_of
-from exportkit.stages.capture.decisions import MARKER
+from exportkit.shapes.conditions import Axis
+from exportkit.stages.capture.control_flow.bool_interceptor import MARKER
 
 if TYPE_CHECKING:
     from exportkit.stages.capture.trace import Trace

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-from exportkit import _torch, user_code
-from exportkit.stages.prepare.ambient import MISSING, Variable
-from exportkit.stages.prepare.snapshot import Change, Snapshot, leaves_of
-from exportkit.stages.prepare.view import View
+from exportkit import _torch
+from exportkit._infra import source_lines
+from exportkit.eager.ambient import MISSING, Variable
+from exportkit.eager.snapshot import Change, Snapshot, leaves_of
+from exportkit.eager.view import View
 
 
 def user_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame and "exportkit_trace_boundary" not in frame.f_code.co_varnames:
-        if user_code.is_users(frame.f_code.co_filename):
+        if source_lines.is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 
@@ -44,7 +45,7 @@ def snapshot(view: View) -> Snapshot:
     return Snapshot(view.model, variables=[*variables, *view.ambient.variables.values()])
 
 
-def outline(value: Any, symbols: Mapping[Any, Any] | None = None) -> list[Any]:
+def fingerprint(value: Any, symbols: Mapping[Any, Any] | None = None) -> list[Any]:
     """A value without the contents of its tensors. `symbols` are replaced in the symbolic numbers that it holds."""
 
     def part(leaf: Any) -> Any:
@@ -61,7 +62,7 @@ def outline(value: Any, symbols: Mapping[Any, Any] | None = None) -> list[Any]:
 
 def is_steady(change: Change) -> bool:
     """Whether nothing but the contents of tensors has changed."""
-    return change.only_logs or outline(change.old) == outline(change.new)
+    return change.only_logs or fingerprint(change.old) == fingerprint(change.new)
 
 
 def hides_state(state: Snapshot) -> bool:

@@ -7,50 +7,75 @@ from dataclasses import dataclass
 
 import torch
 
-from exportkit.calls import Entry
-from exportkit.console import progress
-from exportkit.errors import listing
+from exportkit._infra.console import progress
+from exportkit.calls.dynamic_shapes import FreeDims
+from exportkit.calls.examples import BoundMethod
+from exportkit.calls.signature import Signature
+from exportkit.eager.redirect import HOST
+from exportkit.eager.view import View
+from exportkit.errors import CaptureError, listing
 from exportkit.graph.program import Program
+from exportkit.reporting.report import Note, notes_of
+from exportkit.shapes.constraints import ValidSizes
 from exportkit.stages.capture import state
-from exportkit.stages.capture.assemble import ValidSizes, assemble, valid_sizes
-from exportkit.stages.capture.dims import FreeDims
+from exportkit.stages.capture.assemble import assemble, valid_sizes
+from exportkit.stages.capture.control_flow.shape_explorer import ShapeExplorer
 from exportkit.stages.capture.hidden_state import refuse_hidden_state
-from exportkit.stages.capture.regions import Coverage
 from exportkit.stages.capture.trace import Tracer
 from exportkit.stages.capture.weights import Weights
-from exportkit.stages.prepare.view import View
 
 
 @dataclass
-class Capture:
+class TraceResult:
+    """The program that the traces of a model add up to, and what else they have shown."""
+
     program: Program
     valid: dict[str, ValidSizes]
-    notes: list[str]
+    notes: list[Note]
     autocast: set[torch.dtype]
-    remembers: bool  # whether a call leaves anything behind on the model
+    is_stateful: bool  # a call leaves something behind on the model
     scratch: set[str]  # the attributes that calls change, to no effect on later calls
+    hides_tracing: bool  # the model's code was told that it runs eagerly
 
 
 def capture_program(
-    view: View, entries: Sequence[Entry], free: dict[str, FreeDims], as_if_untraced: bool, device: torch.device
-) -> Capture:
-    """`device` is the one that the model's code takes itself to be on while it is traced."""
-    weights, coverages = Weights(view), []
+    view: View, entries: Sequence[BoundMethod], free: dict[str, FreeDims], hide_tracing: bool
+) -> TraceResult:
+    """A model's code for the CPU is the more portable, so its code for the GPU is traced only where that is needed."""
+    devices = list(dict.fromkeys([HOST, view.device]))
+    first, *others = reversed(devices) if hide_tracing else devices
+    try:
+        return _capture_on(first, view, entries, free, hide_tracing)
+    except CaptureError:
+        if not others:
+            raise
+    return _capture_on(others[0], view, entries, free, hide_tracing)
+
+
+def _shapes_of(name: str, signature: Signature) -> str:
+    valid = f", valid for {', '.join(signature.valid)}" if signature.valid else ""
+    return f"{name}({listing(signature.inputs)}) -> {listing(signature.outputs)}{valid}"
+
+
+def _capture_on(
+    device: torch.device, view: View, entries: Sequence[BoundMethod], free: dict[str, FreeDims], hide_tracing: bool
+) -> TraceResult:
+    weights, explorers = Weights(view), []
     for entry in entries:
         progress(f"capturing {entry.name}")
-        coverages.append(Coverage(Tracer(view, entry, weights, as_if_untraced, device), free[entry.name]).explore())
-    traces = [trace for coverage in coverages for trace in coverage.traces]
+        explorers.append(ShapeExplorer(Tracer(view, entry, weights, hide_tracing, device), free[entry.name]).explore())
+    traces = [trace for explorer in explorers for trace in explorer.traces]
     carried = {
         name: weights.tensors[name].detach().to("cpu", copy=True)
         for name in state.carried_state(traces, weights.tensors)
     }
     touched = {path for trace in traces for path in trace.touched}
     carried_paths = weights.paths_of(carried)
-    refuse_hidden_state(coverages, carried_paths)
-    valid = {coverage.entry.name: valid_sizes(coverage) for coverage in coverages}
-    methods = {c.entry.name: assemble(c, valid[c.entry.name], carried) for c in coverages}
+    refuse_hidden_state(explorers, carried_paths)
+    valid = {explorer.entry.name: valid_sizes(explorer) for explorer in explorers}
+    methods = {c.entry.name: assemble(c, valid[c.entry.name], carried) for c in explorers}
 
-    notes = [note for coverage in coverages for note in (*coverage.notes, *coverage.tracer.repairs.notes)]
+    notes = [note for explorer in explorers for note in (*explorer.notes, *explorer.tracer.repairs.notes)]
     notes += [f"`{name}` is state: an extra input and output of the file" for name in carried]
     notes += [
         f"{name} writes to its arguments: " + listing(f"`{'.'.join(map(str, write.path))}`" for write in writes)
@@ -59,8 +84,11 @@ def capture_program(
     ]
     if (ways := len(traces)) > len(entries):
         notes.append(f"{ways} ways through the model's Python code were captured")
-    autocast = {dtype for coverage in coverages for dtype in coverage.tracer.unpacker.autocast}
-    remembers = any(trace.touched or trace.updates for trace in traces)
+    autocast = {dtype for explorer in explorers for dtype in explorer.tracer.unpacker.autocast}
+    is_stateful = any(trace.touched or trace.updates for trace in traces)
     scratch = (touched | weights.paths_of({name for trace in traces for name in trace.updates})) - carried_paths
     program = Program(methods, weights.tensors, carried)
-    return Capture(program, valid, list(dict.fromkeys(notes)), autocast, remembers, scratch)
+    shapes = notes_of("shapes", (_shapes_of(name, method.signature) for name, method in methods.items()))
+    return TraceResult(
+        program, valid, shapes + notes_of("changed", notes), autocast, is_stateful, scratch, hide_tracing
+    )

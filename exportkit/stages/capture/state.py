@@ -10,7 +10,7 @@ from torch.fx import Node
 from exportkit import _torch
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import is_random, value_sources
-from exportkit.stages.capture.decisions import MARKER
+from exportkit.stages.capture.control_flow.bool_interceptor import MARKER
 from exportkit.stages.capture.trace import Trace
 
 FIX = "pass it into the call and return its new value, or make it a buffer whose shape stays the same."

@@ -12,41 +12,43 @@ import torch
 from torch import nn
 from torch.fx import Graph, Node
 
-from exportkit import _torch, console, user_code
-from exportkit.artifact.manifest import Spec
-from exportkit.calls import Entry
-from exportkit.conditions import Axis, Expr
+from exportkit import _torch
+from exportkit._infra import console, source_lines
+from exportkit.calls.examples import BoundMethod
+from exportkit.calls.signature import TreeSpec
+from exportkit.calls.writes import Path
+from exportkit.eager.python_random import PythonRandom
+from exportkit.eager.snapshot import holds
+from exportkit.eager.view import Variation, View
 from exportkit.errors import CaptureError, ExportError, brief
-from exportkit.graph.functional import without_mutation
+from exportkit.graph.functionalize import without_mutation
 from exportkit.graph.program import inputs_of, outputs_of
-from exportkit.stages.capture import blocks, effects, rolling
-from exportkit.stages.capture.decisions import Decider, Decision
+from exportkit.shapes.conditions import Axis, Expr
+from exportkit.stages.capture import effects
+from exportkit.stages.capture.control_flow import reroll_loops, subgraphs
+from exportkit.stages.capture.control_flow.bool_interceptor import BoolInterceptor, Decision
 from exportkit.stages.capture.effects import Touch
-from exportkit.stages.capture.repairs import Repairs, control_flow, size_loops
-from exportkit.stages.capture.unpack import Unpacker, assert_assumed
+from exportkit.stages.capture.from_exported import Unpacker, assert_assumed
+from exportkit.stages.capture.repairs import Repairs, cond_and_while, size_loops
 from exportkit.stages.capture.weights import Weights
-from exportkit.stages.prepare.python_random import PythonRandom
-from exportkit.stages.prepare.snapshot import holds
-from exportkit.stages.prepare.view import Variation, View
-from exportkit.writes import Path
 
 
 @dataclass
 class Trace:
     decisions: list[Decision] = field(default_factory=list)
-    guards: dict[Expr, user_code.Line | None] = field(default_factory=dict)
-    asked: dict[Expr, user_code.Line | None] = field(default_factory=dict)  # what Python code was told about sizes
+    guards: dict[Expr, source_lines.Line | None] = field(default_factory=dict)
+    asked: dict[Expr, source_lines.Line | None] = field(default_factory=dict)  # what Python code was told about sizes
     raised: CaptureError | None = None  # by the model's own `raise`; the fields below are then empty
     graph: Graph = field(default_factory=Graph)
-    result: Spec = field(default_factory=lambda: Spec("constant"))
+    result: TreeSpec = field(default_factory=lambda: TreeSpec("constant"))
     paths: list[str] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
     updates: dict[str, Node] = field(default_factory=dict)  # the new values of tensors that the model holds
     written_in_place: set[str] = field(default_factory=set)  # those of them that were not rebound
     touched: dict[str, Touch] = field(default_factory=dict)  # the attributes and variables that the call changed
-    draws: dict[str, user_code.Line | None] = field(default_factory=dict)  # from Python's generators
+    draws: dict[str, source_lines.Line | None] = field(default_factory=dict)  # from Python's generators
     # What the call writes to its arguments, by the keys that lead there and whether it does so in place.
-    writes: dict[tuple[Path, bool], tuple[Spec | None, list[Node]]] = field(default_factory=dict)
+    writes: dict[tuple[Path, bool], tuple[TreeSpec | None, list[Node]]] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)  # weights whose values Python code looked at
     missed: list[tuple[Any, list[Expr]]] = field(default_factory=list)  # caches, with the sizes that were looked up
     fixes_a_size: bool = False
@@ -65,11 +67,11 @@ class Trace:
 class _Flat(nn.Module):
     """One method of the view as a function of flat tensors. What the call does to the model is noted and undone."""
 
-    def __init__(self, tracer: Tracer, answers: Sequence[bool], variation: Variation, trace: Trace) -> None:
+    def __init__(self, tracer: Tracer, forced_outcomes: Sequence[bool], variation: Variation, trace: Trace) -> None:
         super().__init__()
         self.model = tracer.view.model
         # In a closure, since torch.export searches a module's attributes for tensors.
-        self.run = functools.partial(_run, tracer, answers, variation, trace, notes := {})  # type: ignore[var-annotated]
+        self.run = functools.partial(_run, tracer, forced_outcomes, variation, trace, notes := {})  # type: ignore[var-annotated]
         self.notes = lambda: notes
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -77,7 +79,12 @@ class _Flat(nn.Module):
 
 
 def _run(
-    tracer: Tracer, answers: Sequence[bool], variation: Variation, trace: Trace, notes: dict[str, Any], tensors: Any
+    tracer: Tracer,
+    forced_outcomes: Sequence[bool],
+    variation: Variation,
+    trace: Trace,
+    notes: dict[str, Any],
+    tensors: Any,
 ) -> Any:
     view = tracer.view
     _torch.record_lines()
@@ -85,12 +92,12 @@ def _run(
     fakes = ((path, value) for path, _, _, value in before.members() if _torch.is_fake(value) and path in view.tensors)
     weights: dict[Any, torch.Tensor] = {_torch.node_of(value): view.tensors[path] for path, value in fakes}
     notes["assumptions"] = assumptions = _torch.Assumptions(tensors)
-    notes["decider"] = decider = Decider(view, answers, assumptions, weights)
-    trace.decisions, trace.asked = decider.decisions, assumptions.asked
+    notes["interceptor"] = interceptor = BoolInterceptor(view, forced_outcomes, assumptions, weights)
+    trace.decisions, trace.asked = interceptor.decisions, assumptions.asked
     python_random = PythonRandom(view.seeded.reseed, variation.draws)
     try:
         variation.edit_model()
-        with decider.answering(), tracer.repairs.applied(before):
+        with interceptor.answering(), tracer.repairs.applied(before):
             outcome = view.call(tracer.entry, variation.edit_arguments(tracer.entry.filled(tensors)), python_random)
         changes = [change for change in (*before.changes(), *before.iterators) if "_flat_weight" not in change.path]
     finally:
@@ -110,24 +117,26 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 class Tracer:
-    def __init__(self, view: View, entry: Entry, weights: Weights, as_if_untraced: bool, device: torch.device) -> None:
+    def __init__(
+        self, view: View, entry: BoundMethod, weights: Weights, hide_tracing: bool, device: torch.device
+    ) -> None:
         self.view, self.entry, self.weights, self._device = view, entry, weights, device
-        self.repairs = Repairs(view, as_if_untraced)
+        self.repairs = Repairs(view, hide_tracing)
         self.unpacker = Unpacker(weights.name, lambda path: view.name(path))
 
     def trace(
         self,
         tensors: Sequence[torch.Tensor],
         free: set[Axis],
-        answers: Sequence[bool],
+        forced_outcomes: Sequence[bool],
         variation: Variation | None = None,
     ) -> Trace:
         """Repairs are switched on as the failures of a trace call for them, except under a `variation`."""
         if variation:
-            return self._attempt(tensors, free, answers, variation)
+            return self._attempt(tensors, free, forced_outcomes, variation)
         while True:
             try:
-                trace = self._attempt(tensors, free, answers, Variation())
+                trace = self._attempt(tensors, free, forced_outcomes, Variation())
             except CaptureError as error:
                 console.log.debug("a trace failed", exc_info=True)
                 repairs = self.repairs
@@ -138,12 +147,12 @@ class Tracer:
                     return trace
 
     def _attempt(
-        self, tensors: Sequence[torch.Tensor], free: set[Axis], answers: Sequence[bool], variation: Variation
+        self, tensors: Sequence[torch.Tensor], free: set[Axis], forced_outcomes: Sequence[bool], variation: Variation
     ) -> Trace:
         trace = Trace()
         dims = [{dim for number, dim in free if number == index} for index in range(len(tensors))]
         with console.without_collections(), self.view.active(self._device), console.muted_stderr():
-            flat = _Flat(self, answers, variation, trace)
+            flat = _Flat(self, forced_outcomes, variation, trace)
             try:
                 exported = _torch.export(
                     flat, tuple(self.entry.placed([t.clone() for t in tensors], self._device)), dims
@@ -163,9 +172,9 @@ class Tracer:
         trace.symbols = {symbol: size[1:] for symbol, size in assumptions.symbols.items()}
         caches = self.repairs.lookups.presumed.values()
         trace.missed = [(cache.table, list(map(assumptions.formula, cache.sizes.values()))) for cache in caches]
-        trace.read = {self.weights.name(tensor) for tensor in notes["decider"].read}
+        trace.read = {self.weights.name(tensor) for tensor in notes["interceptor"].read}
         if trace.decisions:
-            assumptions.forget_answers()
+            assumptions.reset_unbacked_ranges()
         graph = self.unpacker.program(exported)
         assumed = [*(decision.assumed for decision in trace.decisions), assumptions.new_on_values()]
         assert_assumed(graph, assumed, assumptions.symbols)
@@ -184,7 +193,7 @@ class Tracer:
             if node.op == "get_attr":
                 trace.updates[str(node.target)] = value
             else:
-                trace.writes[self.entry.places[inputs.index(node)][0], True] = Spec("tensor"), [value]
+                trace.writes[self.entry.places[inputs.index(node)][0], True] = TreeSpec("tensor"), [value]
         trace.written_in_place = set(trace.updates)
         for path in notes["rebound"]:
             trace.updates[self.weights.name(self.view.tensors[path])] = next(outputs)
@@ -204,19 +213,19 @@ def _outline_blocks(graph: Graph) -> bool:
     opened: list[list[Node]] = []
     rolled = False
     for node in list(graph.nodes):
-        if node.target in (control_flow.THEN, control_flow.REPEAT, size_loops.FIRST):
+        if node.target in (cond_and_while.THEN, cond_and_while.REPEAT, size_loops.FIRST):
             opened.append([node])
-        elif node.target in (control_flow.OTHERWISE, size_loops.ROUND):
+        elif node.target in (cond_and_while.OTHERWISE, size_loops.ROUND):
             opened[-1].append(node)
-        elif node.target in (control_flow.JOIN, control_flow.UNTIL):
-            blocks.close(node, opened.pop())
+        elif node.target in (cond_and_while.JOIN, cond_and_while.UNTIL):
+            subgraphs.close(node, opened.pop())
         elif node.target is size_loops.LAST:
             if len(markers := [*opened.pop(), node]) != 4:
-                raise rolling.UnlikeRounds
-            rolling.roll(markers)
+                raise reroll_loops.UnlikeRounds
+            reroll_loops.roll(markers)
             rolled = True
     if opened or graph.find_nodes(op="call_function", target=size_loops.ROWS):  # as after a `break`
-        raise rolling.UnlikeRounds
+        raise reroll_loops.UnlikeRounds
     return rolled
 
 
@@ -229,11 +238,11 @@ def _is_models_own_raise(error: BaseException) -> bool:
     frame = last.tb_frame
     validates = frame.f_globals.get("__name__", "").startswith(("torch.nn", "torch.distributions"))
     raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return raises and (validates or user_code.is_users(frame.f_code.co_filename))
+    return raises and (validates or source_lines.is_users(frame.f_code.co_filename))
 
 
 def _explained(error: Exception) -> CaptureError:
-    line, text = user_code.line_of_error(error), str(error)
+    line, text = source_lines.line_of_error(error), str(error)
     if isinstance(error, _torch.data_dependence_error()):
         return CaptureError(
             "Python code needs a number that is known only once the data is: a tensor's value, or a size that follows "

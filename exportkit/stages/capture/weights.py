@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from exportkit.stages.prepare.view import View
+from exportkit.eager.view import View
 
 _RESERVED = {*dir(torch.nn.Module()), *keyword.kwlist, "graph", "code", "meta", "print_readable", "recompile"}
 

@@ -4,20 +4,12 @@ import torch
 
 from exportkit import _torch
 from exportkit.graph.edit import arguments, aten, emit, set_argument
+from exportkit.graph.host_operands import HOST_OPERANDS, HOST_RESULTS
 from exportkit.graph.program import Program, current_device, line_of, operator_name
-
-# Operands that these operators read on the host, whatever device they run on.
-HOST_OPERANDS = {
-    "_pack_padded_sequence": "lengths",
-    "_pad_packed_sequence": "batch_sizes",
-    "tensor_split": "tensor_indices_or_sections",
-    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], "batch_sizes"),
-}
-# Results that are on the host, by position.
-HOST_RESULTS = {aten._pack_padded_sequence: 1, aten._pad_packed_sequence: 1}
+from exportkit.reporting.report import Note, notes_of
 
 
-def lift_devices(program: Program) -> list[str]:
+def lift_devices(program: Program) -> list[Note]:
     lifted = []
     for node in program.nodes():
         if not isinstance(node.target, _torch.Operator):
@@ -45,4 +37,4 @@ def lift_devices(program: Program) -> list[str]:
             set_argument(node, "device", device)
             if "pin_memory" in named:
                 set_argument(node, "pin_memory", None)
-    return list(dict.fromkeys(lifted))
+    return notes_of("lifted", lifted)

@@ -5,9 +5,10 @@ import torch
 from exportkit import _torch
 from exportkit.graph.edit import arguments, aten, cast, emit, set_argument
 from exportkit.graph.program import Program
+from exportkit.reporting.report import Note
 
 
-def pin_dtypes(program: Program) -> list[str]:
+def pin_dtypes(program: Program) -> list[Note]:
     for node in program.nodes():
         result = node.meta.get("val")
         if not (isinstance(node.target, _torch.Operator) and isinstance(result, torch.Tensor)):

@@ -1,11 +1,12 @@
 """Collectives whose results are unused have gone with the dead code. Any that is left changes the maths."""
 
+from exportkit.eager.collectives import MARKER
 from exportkit.errors import PassError
 from exportkit.graph.program import Program, line_of
-from exportkit.stages.prepare.collectives import MARKER
+from exportkit.reporting.report import Note
 
 
-def refuse_collectives(program: Program) -> list[str]:
+def refuse_collectives(program: Program) -> list[Note]:
     for node in program.nodes():
         if node.target is MARKER:
             raise PassError(

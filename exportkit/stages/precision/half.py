@@ -15,13 +15,13 @@ import torch
 from torch.fx import Node
 
 from exportkit import _torch
+from exportkit.checking import relative_error
+from exportkit.checking.probe import Probe
 from exportkit.errors import PassError
 from exportkit.graph import interpreter
 from exportkit.graph.edit import ancestors, arguments, aten, holds_tensor, is_random, reached_by_inputs, value_operands
 from exportkit.graph.program import Program, describe, loop
-from exportkit.stages.passes.compute_in_half import compute_in_half, is_single
-from exportkit.stages.verify import budget
-from exportkit.stages.verify.probe import Probe
+from exportkit.stages.precision.cast_to_half import cast_to_half, is_single
 
 # The relative L2 error that each output may have.
 BUDGET = {torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -36,7 +36,7 @@ _LAYERS = set(
     upsample_nearest2d upsample_bilinear2d reshape_as contiguous
     """.split()
 )
-_LOCAL_BUDGET = 0.6 * budget.LOCAL_LIMIT  # relative to each channel's spread
+_LOCAL_BUDGET = 0.6 * relative_error.LOCAL_LIMIT  # relative to each channel's spread
 _BOUNDING = (
     "div",
     "true_divide",
@@ -182,10 +182,10 @@ class _Simulation:
 
     def local_error(self, outputs: list[Any]) -> float:
         errors = (
-            budget.local_error(got, target)
+            relative_error.local_error(got, target)
             for probe, results in zip(self.probes, outputs, strict=True)
             for got, target in zip(probe.steady(results[: len(probe.signature.returned)]), probe.targets, strict=False)
-            if not probe.wild
+            if not probe.out_of_distribution
         )
         return max(errors, default=0.0)
 
@@ -198,6 +198,7 @@ def choose(program: Program, dtype: torch.dtype, probes: Sequence[Probe]) -> Cho
     simulation, candidates, info = _Simulation(program, dtype, probes), _candidates(program), torch.finfo(dtype)
     errors: dict[Node, float] = {}
     kept: dict[Node, str] = {}
+    magnifying: list[Node] = []
 
     def measure(node: Node, args: Any, kwargs: Any) -> Any:
         exact = node.target(*args, **kwargs)
@@ -210,10 +211,11 @@ def choose(program: Program, dtype: torch.dtype, probes: Sequence[Probe]) -> Cho
                 )
                 if errors[node] > _LOCAL_LIMIT * info.eps:
                     kept[node] = f"error {errors[node]:.1e}"
+                    magnifying.append(node)
         return exact
 
     exact = simulation.outputs(measure)
-    for node in [node for node, reason in kept.items() if reason.startswith("error")]:
+    for node in magnifying:
         # It magnifies the rounding of its operands, so they must not be rounded on the way to it either.
         sources = ancestors(node.all_input_nodes, lambda other: getattr(other.target, "is_view", False))
         kept |= dict.fromkeys(sources & errors.keys() - kept.keys(), "feeds such an operator")
@@ -246,5 +248,5 @@ def apply(program: Program, name: str, dtype: torch.dtype, probes: Sequence[Prob
         raise PassError(message, fix="leave precision unset.")
     notes = [f"{len(choice.half)} operators run in {name}, with a relative L2 error of {choice.error:.1e}"]
     notes += [f"kept in fp32: {describe(node)} ({reason})" for node, reason in choice.kept.items()]
-    compute_in_half(program, dtype, choice.half)
+    cast_to_half(program, dtype, choice.half)
     return notes

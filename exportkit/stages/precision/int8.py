@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from exportkit import _torch
-from exportkit.backend import Int8Scheme
+from exportkit.checking import relative_error
+from exportkit.checking.probe import Probe
 from exportkit.errors import PassError, listing
 from exportkit.graph import interpreter
+from exportkit.graph.fold_batch_norm import fold_batch_norm
 from exportkit.graph.program import Program, module_of, operator_name
-from exportkit.stages.passes.fold_batch_norm import fold_batch_norm
+from exportkit.graph.quantization import Int8Scheme
 from exportkit.stages.precision import int8_layers
 from exportkit.stages.precision.calibration import calibrate
 from exportkit.stages.precision.int8_layers import Layer, Linear, around_convolutions, rounded
-from exportkit.stages.verify import budget
-from exportkit.stages.verify.probe import Probe
 
 _AIM = 0.75  # of the budget; the rest is left for inputs that the search has not seen
 _MADE_UP_AIM = 0.9  # on synthetic probes, which are further from the calibration than such inputs are
@@ -55,7 +55,7 @@ class _Search:
         for probe in probes:
             outputs = interpreter.run(self.graph, self.program.weights, probe.first_inputs(self.program), call=step)
             steady = probe.steady(outputs[: len(probe.signature.returned)])
-            yield max(map(budget.share_used, steady, probe.targets), default=0.0)
+            yield max(map(relative_error.share_used, steady, probe.targets), default=0.0)
 
     def _first_miss(self, layers: Sequence[Layer], probes: Sequence[Probe]) -> Probe | None:
         shares = zip(probes, self._shares(layers, probes), strict=True)
@@ -65,10 +65,10 @@ class _Search:
         """As a share of the budget, on the worst probe."""
         return max(self._shares(layers, self.probes))
 
-    def _harm(self, probe: Probe) -> dict[Layer, float]:
+    def _sensitivity(self, probe: Probe) -> dict[Layer, float]:
         """Each layer's share of the outputs' squared error, to first order, all from one backward pass."""
         owners = {node: layer for layer in self.layers for node in layer.nodes}
-        dials: list[tuple[Layer, Tensor]] = []  # how much of each channel's rounding error is let in: none
+        error_gates: list[tuple[Layer, Tensor]] = []  # how much of each channel's rounding error is let in: none
         own: dict[Layer, float] = dict.fromkeys(self.layers, 0.0)
 
         def step(node: Node, args: Any, kwargs: Any) -> Any:
@@ -82,31 +82,34 @@ class _Search:
                 error = result - exact
                 own[layer] += float(error.square().sum() / exact.square().sum().clamp(min=1e-30))
             channels = exact.shape[-1:] if is_linear else (exact.shape[1], *[1] * (exact.ndim - 2))
-            dials.append((layer, torch.zeros(channels, requires_grad=True)))
-            return exact + dials[-1][1] * error
+            error_gates.append((layer, torch.zeros(channels, requires_grad=True)))
+            return exact + error_gates[-1][1] * error
 
         try:
             with _torch.Seeded(), torch.enable_grad():
                 outputs = interpreter.run(self.graph, self.program.weights, probe.first_inputs(self.program), call=step)
                 pairs = zip(probe.steady(outputs[: len(probe.signature.returned)]), probe.targets, strict=False)
                 terms = [
-                    (y * torch.randn_like(y) / budget.coarse_scale(target).clamp(min=1e-30)).sum() / y.numel() ** 0.5
+                    (y * torch.randn_like(y) / relative_error.coarse_scale(target).clamp(min=1e-30)).sum()
+                    / y.numel() ** 0.5
                     for y, target in pairs
                     if y.requires_grad and y.shape == target.scale.shape
                 ]
                 torch.stack(terms).sum().backward()
         except RuntimeError:  # the outputs have no gradient, as after an argmax
             return own
-        harm = dict.fromkeys(self.layers, 0.0)
-        for layer, dial in dials:
-            harm[layer] += 0.0 if dial.grad is None else float(dial.grad.square().sum().nan_to_num())
-        return harm if any(harm.values()) else own
+        sensitivity = dict.fromkeys(self.layers, 0.0)
+        for layer, gate in error_gates:
+            sensitivity[layer] += 0.0 if gate.grad is None else float(gate.grad.square().sum().nan_to_num())
+        return sensitivity if any(sensitivity.values()) else own
 
     @functools.cached_property
     def _ranked(self) -> list[Layer]:
         """The most harmful first, for the work that they save."""
-        harms = [self._harm(probe) for probe in self.probes[:_MAX_RANKING_CALLS]]
-        return sorted(self.layers, key=lambda layer: -sum(harm[layer] for harm in harms) / layer.work)
+        sensitivities = [self._sensitivity(probe) for probe in self.probes[:_MAX_RANKING_CALLS]]
+        return sorted(
+            self.layers, key=lambda layer: -sum(sensitivity[layer] for sensitivity in sensitivities) / layer.work
+        )
 
     def choose(self) -> tuple[list[Layer], list[Layer]]:
         """The layers for int8, and those for float32."""

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from exportkit import _torch
-from exportkit.backend import Int8Scheme
 from exportkit.graph.edit import add_weight, arguments, aten, emit, replace
 from exportkit.graph.program import Program
+from exportkit.graph.quantization import Int8Scheme
 from exportkit.stages.precision.calibration import Spread
 
 Range = tuple[float, float]
@@ -109,9 +109,9 @@ class Linear(Layer):
     def _best_smoothing(self) -> Tensor:
         """A divisor for each input channel, which the weights then multiply by: that with the least rounding noise."""
         sizes = torch.cat([weight.abs() for weight in self.weights.values()])
-        reach, largest, energy = self.seen.high.maximum(-self.seen.low), sizes.amax(0), sizes.square().sum(0)
+        act_absmax, largest, energy = self.seen.high.maximum(-self.seen.low), sizes.amax(0), sizes.square().sum(0)
         # A channel that the examples left quiet may not stay so.
-        reach = reach.clamp(min=max(reach.quantile(_ORDINARY).item(), 1e-8))
+        act_absmax = act_absmax.clamp(min=max(act_absmax.quantile(_ORDINARY).item(), 1e-8))
         largest = largest.clamp(min=max(largest.median().item(), 1e-8))
 
         def noise(smoothing: Tensor) -> float:
@@ -119,7 +119,7 @@ class Linear(Layer):
             steps = (sizes * smoothing).amax(1) / self.scheme.weight_limit
             return float(of_inputs + steps.square().sum() * (self.seen.power / smoothing**2).sum())
 
-        return min((reach**strength / largest ** (1 - strength) for strength in _STRENGTHS), key=noise)
+        return min((act_absmax**strength / largest ** (1 - strength) for strength in _STRENGTHS), key=noise)
 
     @functools.cached_property
     def _rounded_weights(self) -> dict[Node, Tensor]:
@@ -155,11 +155,15 @@ class Linear(Layer):
                 result = emit(graph, node, aten.matmul.default, smoothed, matrix, val=node.meta["val"])
                 result.meta["int8"] = True
                 if bias:
-                    drift = add_weight(program, graph, f"{weight.target}_drift", self._drifts[node])
+                    bias_correction = add_weight(program, graph, f"{weight.target}_drift", self._drifts[node])
                     # Where it knows the rows, onnxruntime merges a product and a sum into a Gemm, which is not int8.
                     shape = list(map(_torch.expression, node.meta["val"].shape))
                     merges = len(shape) == 2 or all(isinstance(size, int) for size in shape)
-                    join, terms = (aten.sub.Tensor, (drift, bias)) if merges else (aten.add.Tensor, (bias, drift))
+                    join, terms = (
+                        (aten.sub.Tensor, (bias_correction, bias))
+                        if merges
+                        else (aten.add.Tensor, (bias, bias_correction))
+                    )
                     corrected = emit(graph, node, aten.sub.Tensor, *terms, val=bias.meta["val"])
                     result = emit(graph, node, join, result, corrected, val=node.meta["val"])
                 result.meta |= {key: node.meta[key] for key in node.meta.keys() & {"range"}}
@@ -175,8 +179,8 @@ class Convolution(Layer):
         self._bounds, self._weight = _range_of(seen.low, seen.high), _rounded_weight(weight, scheme)
         # The bias takes back what the rounding of the weights adds on average.
         errors = (self._weight - weight).flatten(2).sum(2).unflatten(0, (named["groups"], -1))
-        drift = (errors @ seen.mean.reshape(named["groups"], -1, 1)).flatten()
-        self._bias = program.weights[named["bias"].target] - drift if named["bias"] else -drift
+        bias_correction = (errors @ seen.mean.reshape(named["groups"], -1, 1)).flatten()
+        self._bias = program.weights[named["bias"].target] - bias_correction if named["bias"] else -bias_correction
 
     def imitate(self, node: Node, args: Any, kwargs: Any) -> Tensor:
         return node.target(rounded(args[0], self._bounds, self.scheme), self._weight, self._bias, *self._settings)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from exportkit.calls import Entry
+from exportkit.calls.examples import BoundMethod
+from exportkit.eager import wrappers
+from exportkit.eager.recording import same_terms
+from exportkit.eager.view import Variation, View
 from exportkit.errors import PrepareError, listing
-from exportkit.stages.prepare import wrappers
-from exportkit.stages.prepare.recording import same_terms
-from exportkit.stages.prepare.view import Variation, View
 
 MODES = ("eval", "keep")
 
 
-def _matter(view: View, entries: Sequence[Entry], modules: Sequence[nn.Module]) -> bool:
+def _matter(view: View, entries: Sequence[BoundMethod], modules: Sequence[nn.Module]) -> bool:
     def train() -> None:
         for module in modules:
             vars(module)["training"] = True
@@ -34,7 +34,7 @@ def _matter(view: View, entries: Sequence[Entry], modules: Sequence[nn.Module]) 
     return False
 
 
-def refuse_mixed_modes(view: View, entries: Sequence[Entry]) -> None:
+def refuse_mixed_modes(view: View, entries: Sequence[BoundMethod]) -> None:
     *_, core = wrappers.layers(view.model)
     if core.training or not view.was_training or not _matter(view, entries, view.was_training):
         return

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from exportkit import calls, structure
-from exportkit.calls import Call, Entry, as_call
-from exportkit.console import progress
+from exportkit._infra.console import log, progress
+from exportkit._infra.source_lines import line_of_error
+from exportkit.calls import dynamic_shapes, trees
+from exportkit.calls.examples import BoundMethod, Call, as_call, bind
+from exportkit.eager import shards, wrappers
+from exportkit.eager.original import run_original
+from exportkit.eager.redirect import HOST
+from exportkit.eager.view import View
 from exportkit.errors import ExportError, InputError, PrepareError, brief, suggestion
-from exportkit.stages.capture import dims
-from exportkit.stages.prepare import modes, shards, wrappers
-from exportkit.stages.prepare.declared import ZEROS_BY_DEFAULT, declared_example
-from exportkit.stages.prepare.devices import HOST
-from exportkit.stages.prepare.original import run_original
+from exportkit.stages.prepare import modes
+from exportkit.stages.prepare.default_examples import ZEROS_BY_DEFAULT, declared_example
 from exportkit.stages.prepare.ranks import Ranks
-from exportkit.stages.prepare.view import View
-from exportkit.user_code import line_of_error
 
 _ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods")
 Wanted = dict[str, tuple[str, list[Call]]]  # by the artifact's name for a method: the model's name, and the examples
@@ -48,20 +48,21 @@ class Request:
 @dataclass
 class Prepared:
     view: View
-    entries: list[Entry]
-    free: dict[str, dims.FreeDims]
+    entries: list[BoundMethod]
+    free: dict[str, dynamic_shapes.FreeDims]
     modes: str | None
     # What the user's own wrappers return, or why they cannot run, for each (method, example).
     originals: dict[tuple[str, int], Any] = field(default_factory=dict)
 
-    def original(self, entry: Entry, number: int) -> Any:
+    def original(self, entry: BoundMethod, number: int) -> Any:
         if (entry.name, number) not in self.originals:
             try:
                 self.originals[entry.name, number] = run_original(
                     self.view.model, entry, entry.examples[number], self.modes == "keep"
                 )
             except Exception as error:
-                self.originals[entry.name, number] = PrepareError(brief(error))
+                log.debug("the original model fails", exc_info=True)
+                self.originals[entry.name, number] = error.with_traceback(None)
         return self.originals[entry.name, number]
 
 
@@ -94,7 +95,7 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
     """The model, the calls of each method, and `dynamic_shapes`."""
     model, attribute, shapes, stored = request.model, "forward", request.dynamic_shapes, None
     if isinstance(model, torch.export.ExportedProgram):
-        stored, own_shapes = dims.unpack_exported(model)
+        stored, own_shapes = dynamic_shapes.unpack_exported(model)
         model, shapes = model.module(), own_shapes if shapes is None and request.examples is None else shapes
     elif inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         names = (name for cls in type(model.__self__).__mro__ for name, f in vars(cls).items() if f is model.__func__)
@@ -144,16 +145,16 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
     return model, wanted, shapes
 
 
-def _bind(model: nn.Module, name: str, wanted: Wanted, numbers: Collection[Any] = ()) -> Entry:
+def _bind(model: nn.Module, name: str, wanted: Wanted, numbers: Collection[Any] = ()) -> BoundMethod:
     attribute, given = wanted[name]
-    return calls.bind(name, attribute, wrappers.signature_of(model, attribute), given, numbers)
+    return bind(name, attribute, wrappers.signature_of(model, attribute), given, numbers)
 
 
-def _counters(view: View, entry: Entry) -> set[Any]:
+def _counters(view: View, entry: BoundMethod) -> set[Any]:
     """The Python numbers in the arguments that a call changes, such as a cache's count of tokens."""
     held = {
         path
-        for path, spec in structure.walk(entry.arguments)
+        for path, spec in trees.walk(entry.arguments)
         if len(path) > 1 and spec.kind == "constant" and type(spec.value) in (int, float)
     }
     if not held:
@@ -162,13 +163,13 @@ def _counters(view: View, entry: Entry) -> set[Any]:
     return {path for path in held & changed.keys() if isinstance(changed[path], (int, float))}
 
 
-def _free_dims(entry: Entry, request: Request, wanted: Wanted, shapes: Any) -> dims.FreeDims:
+def _free_dims(entry: BoundMethod, request: Request, wanted: Wanted, shapes: Any) -> dynamic_shapes.FreeDims:
     by_method = request.methods and isinstance(shapes, Mapping) and shapes.keys() <= wanted.keys()
     own = shapes.get(entry.name) if by_method else shapes
-    return dims.default_dims(entry) if own is None else dims.requested_dims(entry, own)
+    return dynamic_shapes.default_dims(entry) if own is None else dynamic_shapes.requested_dims(entry, own)
 
 
-def _view(model: nn.Module, request: Request, entries: Sequence[Entry], gathered: shards.Gathered) -> View:
+def _view(model: nn.Module, request: Request, entries: Sequence[BoundMethod], gathered: shards.Gathered) -> View:
     """On the model's GPU, unless it runs only on the host, as with a tensor that was left behind there."""
 
     def build(on_host: bool) -> View:
@@ -198,7 +199,7 @@ def _view(model: nn.Module, request: Request, entries: Sequence[Entry], gathered
         return on_host
 
 
-def _prepared(request: Request, view: View, entries: list[Entry], wanted: Wanted, shapes: Any) -> Prepared:
+def _prepared(request: Request, view: View, entries: list[BoundMethod], wanted: Wanted, shapes: Any) -> Prepared:
     if all(given is None for given in (request.args, request.kwargs, request.examples, request.methods)):
         entries[0].zeros = {key: like for key, like in ZEROS_BY_DEFAULT.items() if {key, like} <= {*entries[0].order}}
     free = {entry.name: _free_dims(entry, request, wanted, shapes) for entry in entries}
@@ -211,11 +212,11 @@ def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Pr
     `numbers` are the places of Python numbers in the arguments that must become inputs.
     """
     progress("preparing")
-    with ranks.together():
+    with ranks.synchronized():
         model, wanted, shapes = _resolve(request)
         entries = [_bind(model, name, wanted, numbers) for name in wanted]
     prepared, counters = None, {}
-    with ranks.together():
+    with ranks.synchronized():
         gathered = shards.gather(model, ranks.leads) if shards.is_sharded(model) else {}
         if ranks.leads:
             view = _view(model, request, entries, gathered)
@@ -223,7 +224,7 @@ def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Pr
                 modes.refuse_mixed_modes(view, entries)
             counters = {entry.name: _counters(view, entry) for entry in entries}
     counters = ranks.from_leader(counters)
-    with ranks.together():
+    with ranks.synchronized():
         if counters.keys() != wanted.keys():
             raise InputError("The ranks ask for different methods.")
         entries = [
@@ -237,14 +238,14 @@ def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Pr
 
 
 def _run_on_all_ranks(
-    model: nn.Module, entries: Sequence[Entry], prepared: Prepared | None, request: Request, ranks: Ranks
+    model: nn.Module, entries: Sequence[BoundMethod], prepared: Prepared | None, request: Request, ranks: Ranks
 ) -> None:
     """The sharded model needs every rank to run. They take rank 0's examples, on which its whole copy has run."""
     shared = ranks.from_leader({entry.name: (repr(entry.arguments), entry.examples) for entry in entries})
-    with ranks.together():
+    with ranks.synchronized():
         if any(shared[entry.name][0] != repr(entry.arguments) for entry in entries):
             raise InputError("The ranks' examples differ in more than sizes and values.")
-    with ranks.together():
+    with ranks.synchronized():
         for entry in entries:
             for number, example in enumerate(shared[entry.name][1]):
                 if prepared:

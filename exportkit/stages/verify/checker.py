@@ -13,27 +13,23 @@ import torch
 from torch.fx import Node
 
 from exportkit import _torch
+from exportkit._infra.console import log
 from exportkit.artifact.manifest import Manifest
 from exportkit.artifact.replica import Replica
-from exportkit.artifact.report import Check
-from exportkit.backend import Backend
-from exportkit.console import log
+from exportkit.checking import probe_styles, random_outputs
+from exportkit.checking.accuracy import Accuracy, Verdict
+from exportkit.checking.devices import is_out_of_memory
+from exportkit.checking.fake_gpu import client
+from exportkit.checking.probe import Probe
+from exportkit.checking.segments import Segments
 from exportkit.errors import brief
+from exportkit.extension.backend import Backend
 from exportkit.graph import interpreter
 from exportkit.graph.edit import is_random
 from exportkit.graph.program import Program, operator_name
-from exportkit.stages.verify import chance, risks, simulation
-from exportkit.stages.verify.accuracy import Accuracy, Verdict
-from exportkit.stages.verify.probe import Probe
-from exportkit.stages.verify.segments import Segments
+from exportkit.reporting.report import Check
 
 Tensors = list[torch.Tensor]
-_OUT_OF_MEMORY = ("out of memory", "failed to allocate", "alloc_failed", "cudaerrormemoryallocation")
-
-
-def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
-    text = f"{error} {error and error.__cause__}".lower()
-    return device.type != "cpu" and any(sign in text for sign in _OUT_OF_MEMORY)
 
 
 @dataclass
@@ -44,8 +40,9 @@ class Passed:
 
 
 class Checker:
-    def __init__(self, program: Program, manifest: Manifest, accuracy: Accuracy) -> None:
-        self.report, self.accuracy = manifest.report, accuracy
+    def __init__(self, program: Program, manifest: Manifest, accuracy: Accuracy, checks: list[Check]) -> None:
+        self._checks, self.accuracy = checks, accuracy
+        self.needs_cpu: str | None = None  # an operator that runs on no GPU
         self.program, self.manifest = program, manifest
         self.passed: list[Passed] = []  # on the first device that ran
         self.failures: list[tuple[Check, Probe | None, torch.device | None]] = []
@@ -64,7 +61,7 @@ class Checker:
         return all(self.manifest.methods[probe.entry.name].within_limits(t.shape for t in call) for call in probe.calls)
 
     def note(self, check: Check, probe: Probe | None = None, device: torch.device | None = None) -> None:
-        self.report.checks.append(check)
+        self._checks.append(check)
         if check.status == "failed":
             self.failures.append((check, probe, device))
 
@@ -75,15 +72,15 @@ class Checker:
             return Verdict("failed", probe.other_structure)
         verdict = self.accuracy.judge(probe, probe.steady(got), segments)
         if verdict.status == "passed" and again and any(probe.random):
-            draws = [again() for _ in range(chance.DRAWS)]
-            return Verdict.of(chance.compare_draws(draws, probe.draws, probe.random, probe.output_names))
+            draws = [again() for _ in range(random_outputs.DRAWS)]
+            return Verdict.of(random_outputs.compare_draws(draws, probe.draws, probe.random, probe.output_names))
         if verdict.status == "failed" and self._only_where_model_is_nan(probe, got):
             return Verdict("not run", "the model's own result is NaN here")
         return verdict
 
     def _only_where_model_is_nan(self, probe: Probe, got: Tensors) -> bool:
         """A made-up input can lie outside the model's domain, and runtimes spread the NaN that follows differently."""
-        if not (probe.wild and any(w.isnan().any() for w in probe.want)):
+        if not (probe.out_of_distribution and any(w.isnan().any() for w in probe.want)):
             return False
         if [(t.shape, t.dtype) for t in got] != [(t.shape, t.dtype) for t in probe.want]:
             return False
@@ -92,7 +89,7 @@ class Checker:
 
     def _limit_of_the_graph(self, probe: Probe) -> str | None:
         """An extreme probe may break an assumption on sizes that only a run can check. A refusal is then right."""
-        if not (probe.wild or probe.tiny) or probe.signature.state:
+        if not (probe.out_of_distribution or probe.has_unit_dim) or probe.signature.state:
             return None
         try:
             interpreter.run(self.program.methods[probe.entry.name].graph, self.program.weights, probe.calls[0])
@@ -133,7 +130,7 @@ class Checker:
                     self.note(Check(probe.name, label, "not run", "out of memory"))
                 elif probe.is_example and (name := self._lacks_kernel(probe, replica.device)):
                     self.note(Check("all", label, "not run", f"the model's {name} does not run there"))
-                    self.manifest.device_type, self.manifest.runs_on = "cpu", f"the CPU, since {name} needs it"
+                    self.needs_cpu = name
                     return []
                 elif not self.within_limits(probe):
                     self.note(Check(probe.name, label, "passed", "refused, as the file was built for other sizes"))
@@ -159,27 +156,24 @@ class Checker:
             self.note(check, probe, replica.device)
         return passed
 
-    def on_simulated_gpu(
-        self, backend: Backend, folder: Path, manifest: Manifest, program: Program, probes: Sequence[Probe]
-    ) -> None:
-        for name, record in manifest.methods.items():
+    def on_simulated_gpu(self, backend: Backend, folder: Path) -> None:
+        program, probes = self.program, [result.probe for result in self.passed]
+        for name, record in self.manifest.methods.items():
             own = sorted(
                 (p for p in probes if p.entry.name == name and len(p.calls) == 1), key=lambda probe: probe.cost
             )
-            own = own if risks.has_branches(program.methods[name].graph) else own[:1]
+            own = own if probe_styles.has_branches(program.methods[name].graph) else own[:1]
             state = [program.state[key] for key in record.signature.state]
             method = name if backend.holds_methods else "forward"
             try:
-                results = simulation.run(
-                    backend.name, folder / record.file, [(method, [*p.calls[0], *state]) for p in own]
-                )
-            except simulation.Unavailable as error:
+                results = client.run(backend.name, folder / record.file, [(method, [*p.calls[0], *state]) for p in own])
+            except client.Unavailable as error:
                 log.debug("simulator: %s", error)
-                self.note(Check(name, simulation.LABEL, "not run", "a new process cannot open the file as it is"))
+                self.note(Check(name, client.LABEL, "not run", "a new process cannot open the file as it is"))
                 continue
             for probe, result in zip(own, results, strict=True):
                 if isinstance(result, str):
-                    self.note(Check(probe.name, simulation.LABEL, "failed", f"the file raises {result}"), probe)
+                    self.note(Check(probe.name, client.LABEL, "failed", f"the file raises {result}"), probe)
                 else:
                     verdict = self._verdict(probe, result[: len(probe.output_names)], None, None)
-                    self.note(Check(probe.name, simulation.LABEL, verdict.status, verdict.detail, verdict.error), probe)
+                    self.note(Check(probe.name, client.LABEL, verdict.status, verdict.detail, verdict.error), probe)

@@ -8,57 +8,31 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from exportkit import structure
 from exportkit.artifact.replica import open_native
-from exportkit.artifact.report import LayerError
-from exportkit.backend import Backend
-from exportkit.graph import interpreter, slices
+from exportkit.calls import trees
+from exportkit.checking.accuracy import Accuracy
+from exportkit.checking.compare import compare, tolerance
+from exportkit.checking.fake_gpu import client
+from exportkit.checking.probe import Probe
+from exportkit.checking.scales import real, typical
+from exportkit.extension.backend import Backend
+from exportkit.graph import interpreter, subprograms
 from exportkit.graph.program import Program, line_of, module_of, operator_name
+from exportkit.reporting.fault import Fault
+from exportkit.reporting.report import LayerError
 from exportkit.stages.lower import write_native
 from exportkit.stages.passes import PASSES, run_pass
-from exportkit.stages.verify import reproducer, simulation
-from exportkit.stages.verify.accuracy import Accuracy
-from exportkit.stages.verify.compare import compare, tolerance
-from exportkit.stages.verify.probe import Probe
-from exportkit.stages.verify.scales import real, typical
-from exportkit.user_code import Line
+from exportkit.stages.verify import reproducer
 
 Tensors = list[torch.Tensor]
 _MAX_LAYERS = 120
-
-
-@dataclass
-class Fault:
-    """Where a file first departs from the model."""
-
-    stage: str  # "capture", "passes" or "lower"
-    module: str = ""
-    operator: str = ""
-    line: Line | None = None
-    pass_name: str = ""
-    reproducer: Callable[[Path], Path] | None = field(default=None, repr=False, compare=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"reproducer": None}
-
-    def __str__(self) -> str:
-        stage = f"the pass {self.pass_name}" if self.pass_name else f"the {self.stage} stage"
-        module = f"submodule `{self.module}`" if self.module else "the model's root"
-        return f"It goes wrong in {stage}" + (f", first at {self.operator} in {module}." if self.operator else ".")
-
-    def save_reproducer(self, folder: str | Path) -> Path:
-        """Write a script and its data to `folder`, and return the script's path."""
-        if self.reproducer is None:
-            raise ValueError("a reproducer can be saved only in the process that ran the export")
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        return self.reproducer(Path(folder))
 
 
 def _at(stage: str, node: Node) -> Fault:
@@ -104,7 +78,7 @@ class Lowering:
 class SimulatedLowering(Lowering):
     def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
         def run(inputs: Tensors) -> Tensors:
-            (result,) = simulation.run(self.backend.name, path, [("forward", inputs)])
+            (result,) = client.run(self.backend.name, path, [("forward", inputs)])
             if isinstance(result, str):
                 raise RuntimeError(result)
             return result
@@ -135,15 +109,15 @@ def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, ac
         return fault
 
     inputs = probe.first_inputs(final)
-    whole = slices.straightened(final.only(probe.entry.name), inputs)
-    if (step := slices.first_failing(whole, lambda piece: lowering.is_wrong(piece, inputs))) is None:
+    whole = subprograms.straightened(final.only(probe.entry.name), inputs)
+    if (step := subprograms.first_failing(whole, lambda piece: lowering.is_wrong(piece, inputs))) is None:
         return Fault("lower", reproducer=lambda folder: reproducer.for_model(folder, probe, lowering.backend.name))
     fault = _at("lower", step)
 
     def reproduce(folder: Path) -> Path:
-        piece, values = slices.alone(whole, step, inputs)
+        piece, values = subprograms.alone(whole, step, inputs)
         if not lowering.is_wrong(piece, values):
-            piece, values = slices.up_to(whole, step), inputs
+            piece, values = subprograms.up_to(whole, step), inputs
         return reproducer.for_graph(folder, piece, values, lowering.backend.name)
 
     fault.reproducer = reproduce
@@ -172,9 +146,7 @@ def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
 
             def record(_: Any, __: Any, result: Any, path: str = path) -> None:
                 with suppress(Exception):
-                    finished.append(
-                        ((path, counts[path]), [t.to("cpu", copy=True) for t in structure.tensors_of(result)])
-                    )
+                    finished.append(((path, counts[path]), [t.to("cpu", copy=True) for t in trees.tensors_of(result)]))
                 counts[path] += 1
 
             torch.nn.Module.register_forward_hook(module, record)
@@ -189,15 +161,15 @@ def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
 def layer_errors(program: Program, probe: Probe, lowering: Lowering) -> list[LayerError]:
     """The file's error against the graph after each submodule, from one more file that returns them all."""
     inputs = probe.first_inputs(program)
-    whole = slices.straightened(program.only(probe.entry.name), inputs)
-    steps = [node for node in slices.cut_points(whole) if node.meta["val"].is_floating_point()]
+    whole = subprograms.straightened(program.only(probe.entry.name), inputs)
+    steps = [node for node in subprograms.cut_points(whole) if node.meta["val"].is_floating_point()]
     ends: Sequence[Node] = [
         a
         for a, b in zip(steps, [*steps[1:], None], strict=False)
         if not (b and module_of(a) and module_of(a) == module_of(b))
     ]
     ends = ends[:: -(-len(ends) // _MAX_LAYERS) or 1]
-    piece = slices.returning(whole, ends)
+    piece = subprograms.returning(whole, ends)
     want = interpreter.run(piece.methods["forward"].graph, piece.weights, inputs)
     return [
         LayerError(module_of(node), operator_name(node), compare([g], [w]).error)

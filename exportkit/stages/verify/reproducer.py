@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from exportkit.checking.probe import Probe
 from exportkit.graph.program import Program
-from exportkit.stages.verify.probe import Probe
 
 _FOR_GRAPH = '''"""The smallest part of the model that the backend gets wrong. It needs no model source."""
 

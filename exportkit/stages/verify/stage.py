@@ -4,197 +4,164 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import torch
 
-from exportkit import _torch
+from exportkit._infra.console import progress
+from exportkit.artifact import stored_probes
 from exportkit.artifact.manifest import FileRecord, Manifest
-from exportkit.artifact.replica import Replica, resolve_device, visible_devices, why_unusable
-from exportkit.artifact.report import Check, Report
-from exportkit.backend import Backend, checked_options
-from exportkit.console import progress
+from exportkit.artifact.replica import Replica
+from exportkit.checking.accuracy import Accuracy, Elementwise, policy
+from exportkit.checking.devices import devices_to_check, is_out_of_memory
+from exportkit.checking.options import Verify
+from exportkit.checking.segments import Segments
+from exportkit.eager.redirect import HOST
+from exportkit.eager.tf32 import full_float32
 from exportkit.errors import ArtifactError, VerifyError, listing
-from exportkit.graph.program import Program
-from exportkit.stages import precision as precisions
-from exportkit.stages.lower import lower
-from exportkit.stages.prepare.tf32 import full_float32
-from exportkit.stages.verify import locate, rows, stored
-from exportkit.stages.verify.accuracy import Elementwise, policy
-from exportkit.stages.verify.checker import Checker, is_out_of_memory
-from exportkit.stages.verify.options import Verify
-from exportkit.stages.verify.segments import Segments
-
-if TYPE_CHECKING:
-    from exportkit.captured import Captured
-
-
-def devices_to_check(options: Verify, backend: Backend, manifest: Manifest) -> tuple[list[torch.device], list[Check]]:
-    """Also says which GPUs are left out, and why. One that the user has named never is."""
-    devices = dict.fromkeys(map(resolve_device, options.devices)) if options.devices else visible_devices()
-    fitting = [device for device in devices if manifest.device_type in (None, device.type)]
-    if options.devices:
-        return fitting, []
-    models = {device: torch.cuda.get_device_name(device) for device in fitting if device.type == "cuda"}
-    built_for = {model for model in models.values() if model in (manifest.runs_on or "")}
-    reasons = {
-        device: f"the file runs on {manifest.runs_on}"
-        if built_for and model not in built_for
-        else why_unusable(backend, device)
-        for device, model in models.items()
-    }
-    left_out = [Check("all", str(device), "not run", reason) for device, reason in reasons.items() if reason]
-    return [device for device in fitting if not reasons.get(device)], left_out
+from exportkit.extension.backend import checked_options
+from exportkit.reporting.report import Check, LayerError, Note, Report
+from exportkit.stages.lower import Files, lower
+from exportkit.stages.precision import apply_precision
+from exportkit.stages.verify import locate
+from exportkit.stages.verify.batch_independence import why_not_splittable
+from exportkit.stages.verify.checker import Checker
+from exportkit.stages.verify.mismatch import explain_mismatch
+from exportkit.stages.verify.reference import Reference
 
 
 @dataclass
-class Written:
-    """A new artifact, not yet in place."""
+class Findings:
+    """The checks of a file, and what they add to its manifest."""
 
-    program: Program
-    backend: Backend
-    options: Any
-    path: Path
-    manifest: Manifest
-    stand_in: Backend | None
+    checks: list[Check] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+    no_split: dict[str, str | None] = field(default_factory=dict)  # by method
+    probes: Path | None = None
+    needs_cpu: str | None = None  # an operator that runs on no GPU
 
-
-def _check_device(checker: Checker, written: Written, captured: Captured, device: torch.device, label: str) -> None:
-    progress(f"checking on {label}")
-    manifest = written.manifest
-    try:
-        replica = Replica(written.backend, written.path.parent, manifest, device, for_a_check=True)
-    except ArtifactError as error:
-        short = is_out_of_memory(error, device)
-        checker.note(
-            Check("loading", label, "not run" if short else "failed", "out of memory" if short else str(error))
-        )
-        return
-    lowering = locate.Lowering(written.backend, written.options, device)
-    with full_float32():
-        results = checker.on_device(
-            replica, captured.plan.probes, label, Segments(lambda: written.program, lowering.open)
-        )
-        if results and not (checker.passed or checker.failures):
-            checker.passed = results
-            for name, record in checker.manifest.methods.items():
-                own = [result.probe for result in results if result.probe.entry.name == name]
-                if own and not checker.accuracy.needs_float_check:
-                    method, valid = captured.program.methods[name], captured.traced.valid[name]
-                    record.no_split = rows.why_not_splittable(method, valid, own, replica, checker.accuracy)
-    if checker.failures:
-        raise _mismatch(captured, written.program, lowering, checker)
+    def added_to(self, manifest: Manifest) -> Manifest:
+        methods = {
+            name: dataclasses.replace(record, no_split=self.no_split.get(name, record.no_split))
+            for name, record in manifest.methods.items()
+        }
+        manifest = dataclasses.replace(manifest, methods=methods, files=dict(manifest.files))
+        if self.probes:
+            manifest.files[self.probes.name], manifest.probes = FileRecord.of(self.probes), self.probes.name
+        if self.needs_cpu:
+            manifest.device_type, manifest.runs_on = "cpu", f"the CPU, since {self.needs_cpu} needs it"
+        return manifest
 
 
-def _check_stand_in(checker: Checker, written: Written, captured: Captured, label: str) -> None:
-    backend = written.stand_in or written.backend
-    options = checked_options(backend, None) if written.stand_in else written.options
-    with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
-        path = Path(folder, "model" + backend.suffix)
-        manifest, _ = lower(backend, written.program, path, options, Report(backend.name))
-        stand_in = Written(written.program, backend, options, path, manifest, None)
-        _check_device(checker, stand_in, captured, torch.device("cpu"), f"cpu ({label})")
+UNCHECKED = Findings([Check("all", "all", "not run", "verify=False")])
 
 
-def _check_before_rounding(written: Written, captured: Captured) -> None:
-    """int8's budget could hide a small fault, so the graph first passes the whole check in float32."""
-    program = precisions.apply("fp32", captured, written.backend, Report(written.backend.name))
-    exact = dataclasses.replace(written, program=program)
-    checker = Checker(program, written.manifest, Elementwise(torch.float32, lambda: program))
-    _check_stand_in(checker, exact, captured, "before rounding to int8")
+class _CrossCheck:
+    def __init__(
+        self, files: Files, reference: Reference, accuracy: Accuracy, notes: Sequence[Note], found: Findings
+    ) -> None:
+        self.files, self.reference, self.notes, self.found = files, reference, notes, found
+        self.checker = Checker(files.program, files.manifest, accuracy, found.checks)
+        self.lowering = locate.Lowering(files.backend, files.options, HOST)  # of the file that was run last
+
+    def error(self, error: VerifyError, layers: Sequence[LayerError] = ()) -> VerifyError:
+        error.report = Report.of(self.files.backend.name, self.notes, self.found.checks, layers)
+        return error
+
+    def raise_if_failed(self) -> None:
+        if self.checker.failures:
+            raise self.error(*explain_mismatch(self.reference.traced, self.checker, self.lowering))
+
+    def on_device(self, files: Files, device: torch.device, label: str) -> None:
+        progress(f"checking on {label}")
+        checker = self.checker
+        try:
+            replica = Replica(files.backend, files.path.parent, files.manifest, device, for_a_check=True)
+        except ArtifactError as error:
+            is_full = is_out_of_memory(error, device)
+            checker.note(
+                Check("loading", label, *(("not run", "out of memory") if is_full else ("failed", str(error))))
+            )
+            return self.raise_if_failed()
+        self.lowering = locate.Lowering(files.backend, files.options, device)
+        with full_float32():
+            segments = Segments(lambda: files.program, self.lowering.open)
+            results = checker.on_device(replica, self.reference.probes, label, segments)
+            if results and not (checker.passed or checker.failures):
+                checker.passed = results
+                self._try_splitting(replica)
+        self.raise_if_failed()
+
+    def _try_splitting(self, replica: Replica) -> None:
+        accuracy = self.checker.accuracy
+        for name, method in self.reference.program.methods.items():
+            own = [result.probe for result in self.checker.passed if result.probe.entry.name == name]
+            if own and not accuracy.needs_float_check:
+                self.found.no_split[name] = why_not_splittable(
+                    method, self.reference.valid[name], own, replica, accuracy
+                )
+
+    def on_stand_in(self, label: str) -> None:
+        """Writes the program again for the CPU, and checks that."""
+        backend = self.files.stand_in or self.files.backend
+        options = checked_options(backend, None) if self.files.stand_in else self.files.options
+        with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
+            files = lower(self.files.program, backend, options, Path(folder, "model" + backend.suffix))
+            self.on_device(files, HOST, f"cpu ({label})")
+
+    def before_rounding(self) -> None:
+        """int8's budget could hide a small fault, so the graph first passes the whole check in float32."""
+        program, _ = apply_precision(self.reference.program, list, "fp32", self.files.backend)
+        files, accuracy = dataclasses.replace(self.files, program=program), Elementwise(torch.float32, lambda: program)
+        _CrossCheck(files, self.reference, accuracy, self.notes, self.found).on_stand_in("before rounding to int8")
+
+    def require_examples_judged(self) -> None:
+        judged = {result.probe for result in self.checker.passed}
+        examples = (probe for probe in self.reference.probes if probe.is_example and self.checker.within_limits(probe))
+        unproven = [probe.name for probe in examples if probe not in judged]
+        if unproven or self.files.manifest.methods.keys() - {probe.entry.name for probe in judged}:
+            message = f"The file could not be judged on {listing(unproven) or 'any probe'}, on any device."
+            error = self.error(VerifyError(message, fix="give another example."))
+            error.message += f"\n{error.report}"
+            raise error
 
 
-def cross_check(captured: Captured, written: Written, options: Verify | None, precision_name: str | None) -> None:
-    """Fills in the manifest's checks and stored probes, or raises VerifyError."""
-    program, backend, manifest, report = written.program, written.backend, written.manifest, written.manifest.report
-    if options is None:
-        report.checks.append(Check("all", "all", "not run", "verify=False"))
-        return
-    accuracy = policy(precision_name, options.tolerance, lambda: program)
-    checker = Checker(program, manifest, accuracy)
-    for check in (*captured.reference_checks, *captured.plan.dropped):
+def cross_check(
+    files: Files, reference: Reference, options: Verify, precision: str | None, notes: Sequence[Note]
+) -> Findings:
+    """Raises VerifyError unless the files pass. `notes` are for that error's report."""
+    manifest, found = files.manifest, Findings()
+    accuracy = policy(precision, options.tolerance, lambda: files.program)
+    run = _CrossCheck(files, reference, accuracy, notes, found)
+    checker = run.checker
+    if all(not p.other_structure and all(w.numel() and w.isnan().all() for w in p.want) for p in reference.probes):
+        message = "The model itself returns only NaN, so no file can be checked."
+        raise VerifyError(message, fix="check its weights and the example.")
+    for check in reference.checks:
         checker.note(check)
-    if all(not p.other_structure and all(w.numel() and w.isnan().all() for w in p.want) for p in captured.plan.probes):
-        raise VerifyError(
-            "The model itself returns only NaN, so no file can be checked.", fix="check its weights and the example."
-        )
+    run.raise_if_failed()
+    if accuracy.needs_float_check:
+        run.before_rounding()
 
-    if accuracy.needs_float_check and not checker.failures:
-        _check_before_rounding(written, captured)
-    devices, left_out = devices_to_check(options, backend, manifest)
-    report.checks += left_out
-    lowering = locate.Lowering(backend, written.options, next(iter(devices), torch.device("cpu")))
-    for device in devices if not checker.failures else ():
-        _check_device(checker, written, captured, device, str(device))
-    if written.stand_in and not (checker.passed or checker.failures):
-        _check_stand_in(checker, written, captured, f"the {written.stand_in.name} graph")
+    devices, left_out = devices_to_check(options, files.backend, manifest.device_type, manifest.runs_on)
+    found.checks += left_out
+    for device in devices:
+        run.on_device(files, device, str(device))
+    if files.stand_in and not checker.passed:
+        run.on_stand_in(f"the {files.stand_in.name} graph")
         reason = "no GPU could run it here; `load` checks it on the first one that it meets"
         checker.note(Check("the file itself", str(manifest.device_type), "not run", reason, essential=True))
-        lowering = locate.Lowering(written.stand_in, checked_options(written.stand_in, None), torch.device("cpu"))
-    passed = checker.passed
-    if backend.runs_on_torch and not (checker.failures or manifest.device_type):
+    if files.backend.runs_on_torch and not manifest.device_type:
         progress("checking on a simulated GPU")
-        checker.on_simulated_gpu(backend, written.path.parent, manifest, program, [result.probe for result in passed])
-    if checker.failures:
-        raise _mismatch(captured, program, lowering, checker)
-    judged = {result.probe for result in passed}
-    examples = (probe for probe in captured.plan.probes if probe.is_example and checker.within_limits(probe))
-    unproven = [probe.name for probe in examples if probe not in judged]
-    if unproven or manifest.methods.keys() - {probe.entry.name for probe in judged}:
-        message = f"The file could not be judged on {listing(unproven) or 'any probe'}, on any device.\n{report}"
-        undecided = VerifyError(message, fix="give another example.")
-        undecided.report = report
-        raise undecided
+        checker.on_simulated_gpu(files.backend, files.path.parent)
+        run.raise_if_failed()
+    run.require_examples_judged()
+
     if options.layers:
         progress("measuring the error by layer")
-        report.layers = locate.layer_errors(program, passed[0].probe, lowering)
-    storable = [(r.probe, r.got) for r in passed if r.is_repeatable and checker.within_limits(r.probe)]
-    if file := stored.write(written.path, storable, accuracy):
-        manifest.files[file.name], manifest.probes = FileRecord.of(file), file.name
-
-
-def _mismatch(captured: Captured, program: Program, lowering: locate.Lowering, checker: Checker) -> VerifyError:
-    check, probe, device = checker.failures[0]
-    if check.device == "original model":
-        message = f"Without its wrappers the model computes something else on {check.probe}: {check.detail}."
-        error = VerifyError(message, fix="move what the wrapper's scatter or gather does into the model's forward.")
-    elif probe is None:
-        error = VerifyError(check.detail)
-    elif len(set(map(id, probe.calls[0]))) < len(probe.calls[0]) and probe.differs_when_apart:
-        message = f"{check.probe} passes one tensor twice, and the model computes something else for two equal ones."
-        fix = "a file cannot tell them apart: export a method that takes the tensor once, or pass a clone."
-        error = VerifyError(message, fix=fix)
-    elif checker.accuracy.advice:
-        message = f"The file {checker.accuracy.failure} on {check.device} ({check.probe}): {check.detail}."
-        error = VerifyError(message, fix=checker.accuracy.advice)
-    else:
-        error = VerifyError(
-            f"The {lowering.backend.name} file is wrong on {check.device} ({check.probe}): {check.detail}."
-        )
-        error.fix = "try another backend."
-        progress("locating the mismatch")
-        with (
-            suppress(Exception),
-            _torch.Seeded(),
-            full_float32(),
-        ):  # the mismatch is reported even if its source is not found
-            if device is None:
-                lowering = locate.SimulatedLowering(lowering.backend, lowering.options, lowering.device)
-            lowering.device = device or lowering.device
-            error.fault = fault = locate.locate(captured.traced.program, program, probe, lowering, checker.accuracy)
-            error.message += f"\n{fault}"
-            error.where = str(fault.line) if fault.line else None
-            error.fix = _FIXES[fault.stage] + " error.fault.save_reproducer(folder) writes a script that shows it."
-            checker.report.layers = locate.layer_errors(program, probe, lowering)
-    error.report = checker.report
-    return error
-
-
-_FIXES = {
-    "capture": "that code acts differently when traced; look for Python randomness, globals or type tests.",
-    "passes": "this is a fault in exportkit; please report it.",
-    "lower": "use another backend, or write that line with other operators.",
-}
+        found.layers = locate.layer_errors(files.program, checker.passed[0].probe, run.lowering)
+    storable = [(r.probe, r.got) for r in checker.passed if r.is_repeatable and checker.within_limits(r.probe)]
+    found.probes, found.needs_cpu = stored_probes.write(files.path, storable, accuracy), checker.needs_cpu
+    return found

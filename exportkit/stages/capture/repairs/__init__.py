@@ -5,32 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from exportkit.patching import patched, substituted
+from exportkit._infra.patching import patched, substituted
+from exportkit.eager import fast_path
+from exportkit.eager.snapshot import Snapshot
+from exportkit.eager.view import View
 from exportkit.stages.capture.repairs import (
-    control_flow,
+    cond_and_while,
+    hide_tracing,
     legacy,
     numpy_calls,
     older_torch,
     recurrent,
     torchvision_functions,
     transformers_functions,
-    untraced,
 )
 from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.free_lengths import FreeLengths
 from exportkit.stages.capture.repairs.lookups import Lookups
-from exportkit.stages.capture.repairs.numbers import SymbolicNumbers
+from exportkit.stages.capture.repairs.python_numbers import SymbolicNumbers
 from exportkit.stages.capture.repairs.size_division import SizeDivision
 from exportkit.stages.capture.repairs.size_loops import SizeLoops
-from exportkit.stages.prepare import fast_path
-from exportkit.stages.prepare.snapshot import Snapshot
-from exportkit.stages.prepare.view import View
 
 
 class Repairs:
-    def __init__(self, view: View, as_if_untraced: bool) -> None:
-        self._as_if_untraced = as_if_untraced
+    def __init__(self, view: View, hide_tracing: bool) -> None:
+        self._hides_tracing = hide_tracing
         self._view, self._namespaces = view, view.namespaces
         self.lookups = Lookups()
         self._loops: SizeLoops | None = None
@@ -44,20 +44,20 @@ class Repairs:
     def notes(self) -> list[str]:
         return ["numpy calls were captured as torch operators"] * self._numpy + [
             "the model's eager code was captured, since its code for tracing computes something else"
-        ] * self._as_if_untraced
+        ] * self._hides_tracing
 
     @contextmanager
     def applied(self, held: Snapshot) -> Iterator[None]:
         """`held` is the model's state before the call."""
         swaps = [
-            *control_flow.substitutes(),
+            *cond_and_while.substitutes(),
             *fast_path.substitutes(),
             *legacy.substitutes(),
             *recurrent.substitutes(),
             *torchvision_functions.substitutes(),
             *transformers_functions.substitutes(),
         ]
-        swaps += untraced.substitutes() if self._as_if_untraced else []
+        swaps += hide_tracing.substitutes() if self._hides_tracing else []
         with ExitStack() as stack:
             if older_torch.NEEDED:
                 stack.enter_context(older_torch.OlderTorch())

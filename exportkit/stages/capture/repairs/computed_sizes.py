@@ -15,17 +15,10 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
+from exportkit.graph.markers import with_own_symbol
 
-_library = torch.library.Library("exportkit", "FRAGMENT")
-_library.define("named_size(SymInt size) -> SymInt")
-_library.impl("named_size", lambda size: size, "CompositeExplicitAutograd")
-MARKER = torch.ops.exportkit.named_size.default
 _POOLS = {f"{kind}_pool{dims}d" for kind in ("avg", "max") for dims in (1, 2, 3)}
 _INTERPOLATE = inspect.signature(F.interpolate)
-
-
-def named(size: Any) -> Any:
-    return _torch.with_own_symbol(size, MARKER) if isinstance(size, torch.SymInt) else size
 
 
 class ComputedSizes(TorchFunctionMode):
@@ -37,7 +30,7 @@ class ComputedSizes(TorchFunctionMode):
             factors, sizes = given.get("scale_factor"), given["input"].shape[2:]
             factors = factors if isinstance(factors, (list, tuple)) else [factors] * len(sizes)
             if given.get("recompute_scale_factor") and any(isinstance(factor, torch.SymFloat) for factor in factors):
-                size = [named(torch.sym_int(n * factor)) for n, factor in zip(sizes, factors, strict=True)]
+                size = [with_own_symbol(torch.sym_int(n * factor)) for n, factor in zip(sizes, factors, strict=True)]
                 given.update(size=size, scale_factor=None, recompute_scale_factor=None)
                 return func(**given)
         if (

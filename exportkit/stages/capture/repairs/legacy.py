@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from exportkit.stages.prepare.devices import LEGACY_DTYPES, LegacyType, legacy_type
+from exportkit.eager.redirect import LEGACY_DTYPES, LegacyType, legacy_type
 
 
 class _Variable(type):

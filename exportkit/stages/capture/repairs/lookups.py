@@ -21,10 +21,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from exportkit import _torch, user_code
-from exportkit.patching import patched
+from exportkit import _torch
+from exportkit._infra import source_lines
+from exportkit._infra.patching import patched
+from exportkit.eager.snapshot import Snapshot, holds, leaves_of
 from exportkit.stages.capture import python_state
-from exportkit.stages.prepare.snapshot import Snapshot, holds, leaves_of
 
 _MAX_KEYS, _MAX_HOPS, _MAX_CALLERS = 64, 4, 3
 _WORD = re.compile(r"[^\W\d]+")
@@ -115,9 +116,9 @@ class Lookups:
     def _hash(self, size: torch.SymInt, plain: Callable[[Any], int]) -> int:
         frame = sys._getframe(3)  # beyond the patch and its dispatcher
         file, trace = frame.f_code.co_filename, id(size.node.shape_env)
-        if user_code.is_own(file):
+        if source_lines.is_own(file):
             return hash((trace, str(size.node.expr)))
-        if not user_code.is_users(file) or "einops" in file:  # einops gives up its caches if sizes are unhashable
+        if not source_lines.is_users(file) or "einops" in file:  # einops gives up its caches if sizes are unhashable
             return plain(size)
         if isinstance(known := _torch.expression(size), int):
             return hash(known)
@@ -138,7 +139,7 @@ class Lookups:
 
     def _text(self, size: torch.SymInt, plain: Callable[[Any], str]) -> str:
         frame = sys._getframe(3)
-        if not user_code.is_users(frame.f_code.co_filename) or _torch.is_data_dependent(size):
+        if not source_lines.is_users(frame.f_code.co_filename) or _torch.is_data_dependent(size):
             return plain(size)
         # The text may be a key here, or in the code that called this function.
         frames = itertools.islice(python_state.user_frames(), _MAX_CALLERS)

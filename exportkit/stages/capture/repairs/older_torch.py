@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
-from exportkit.stages.capture.repairs.twins import TWINS, add_twin
+from exportkit.stages.capture.repairs.shadow_ops import SHADOW_OPS, add_shadow_op
 
 NEEDED = torch.__version__ < "2.14"
 _QUANTILE = torch.ops.aten.quantile
@@ -19,8 +19,8 @@ def _quantile(x: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, 
     return x.new_empty((*getattr(q, "shape", ()), *x.sum(dim, keepdim=keepdim).shape))
 
 
-add_twin(_QUANTILE.default, _quantile)
-add_twin(_QUANTILE.scalar, _quantile)
+add_shadow_op(_QUANTILE.default, _quantile)
+add_shadow_op(_QUANTILE.scalar, _quantile)
 
 
 class OlderTorch(TorchFunctionMode):
@@ -28,7 +28,7 @@ class OlderTorch(TorchFunctionMode):
         named = dict(kwargs or {})
         if func in (torch.quantile, Tensor.quantile) and len(args) > 1 and "out" not in named:
             named |= {"dim": named.pop("axis")} if "axis" in named else {}
-            return TWINS[_QUANTILE.default if isinstance(args[1], Tensor) else _QUANTILE.scalar](*args, **named)
+            return SHADOW_OPS[_QUANTILE.default if isinstance(args[1], Tensor) else _QUANTILE.scalar](*args, **named)
         if func is Tensor.__getitem__ and _is_unknown_index(args[1]):
             return args[0][args[1].reshape(1)][0]
         return func(*args, **named)

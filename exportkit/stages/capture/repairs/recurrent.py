@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from exportkit.stages.capture.repairs.twins import TWINS, add_twin
+from exportkit.stages.capture.repairs.shadow_ops import SHADOW_OPS, add_shadow_op
 
 aten = torch.ops.aten
 
@@ -43,10 +43,10 @@ def _padded(data: torch.Tensor, batch_sizes: torch.Tensor, batch_first: bool, va
 
 _LAYERS = {torch.lstm: aten.lstm, torch.gru: aten.gru, torch.rnn_tanh: aten.rnn_tanh, torch.rnn_relu: aten.rnn_relu}
 for _family in _LAYERS.values():
-    add_twin(_family.input, _recurrent)
-    add_twin(_family.data, lambda x, batch_sizes, *rest: _recurrent(x, *rest))
-add_twin(aten._pack_padded_sequence.default, _packed)
-add_twin(aten._pad_packed_sequence.default, _padded)
+    add_shadow_op(_family.input, _recurrent)
+    add_shadow_op(_family.data, lambda x, batch_sizes, *rest: _recurrent(x, *rest))
+add_shadow_op(aten._pack_padded_sequence.default, _packed)
+add_shadow_op(aten._pad_packed_sequence.default, _padded)
 
 
 class RecurrentLayers(TorchFunctionMode):
@@ -54,13 +54,13 @@ class RecurrentLayers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LAYERS and not kwargs:
-            return TWINS[_LAYERS[func].data if isinstance(args[3], (list, tuple)) else _LAYERS[func].input](*args)
+            return SHADOW_OPS[_LAYERS[func].data if isinstance(args[3], (list, tuple)) else _LAYERS[func].input](*args)
         if func is torch._pack_padded_sequence:
-            data, batch_sizes = TWINS[aten._pack_padded_sequence.default](*args)
+            data, batch_sizes = SHADOW_OPS[aten._pack_padded_sequence.default](*args)
             batch_sizes.rows = args[1].shape[0]
             return data, batch_sizes
         if func is torch._pad_packed_sequence:
-            return TWINS[aten._pad_packed_sequence.default](*args)
+            return SHADOW_OPS[aten._pad_packed_sequence.default](*args)
         if func is torch.Tensor.__getitem__ and hasattr(args[0], "rows") and type(args[1]) is int and args[1] == 0:
             return args[0].rows  # every sequence is present at the first step
         return func(*args, **kwargs or {})

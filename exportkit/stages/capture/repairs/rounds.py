@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from exportkit import _torch, structure
+from exportkit import _torch
+from exportkit.calls import trees
+from exportkit.eager.snapshot import Change, leaves_of
+from exportkit.eager.view import View
 from exportkit.errors import CaptureError
 from exportkit.stages.capture import python_state
-from exportkit.stages.prepare.snapshot import Change, leaves_of
-from exportkit.stages.prepare.view import View
 
 GAP_LENGTH = 1 << 16
 
@@ -47,7 +48,7 @@ class Growing:
     def with_gap(cls, items: list[Any], at: int, step: int) -> Growing:
         """The first round's items end at `at`. They stand on both sides of the gap, as the first and the previous."""
         first = items[at - step : at]
-        items[at:at] = [structure.map_leaves(first[-1], lambda *_: GAP)] * GAP_LENGTH + first
+        items[at:at] = [trees.map_leaves(first[-1], lambda *_: GAP)] * GAP_LENGTH + first
         return cls(items, step)
 
     @property
@@ -103,7 +104,7 @@ class Induction:
             elif id(change.holder) in grown:
                 is_alike = len(change.new) - len(change.old) == grown.pop(id(change.holder))
             else:
-                old, new = (python_state.outline(value, self._indices) for value in (change.old, change.new))
+                old, new = (python_state.fingerprint(value, self._indices) for value in (change.old, change.new))
                 # In the first round the index was a plain 0.
                 became_symbolic = len(self._indices) == 1 and len(old) == len(new) and not _is_index_free(change.new)
                 is_alike = change.only_logs or old == new or became_symbolic

@@ -18,11 +18,11 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
-from exportkit.patching import Namespace, bound, patched
-from exportkit.stages.capture.repairs import numbers
+from exportkit._infra.patching import Namespace, bound, patched
+from exportkit.eager.snapshot import holds
+from exportkit.eager.view import View
+from exportkit.stages.capture.repairs import python_numbers
 from exportkit.stages.capture.repairs.rounds import GAP, GAP_LENGTH, Induction, UnlikeRounds
-from exportkit.stages.prepare.snapshot import holds
-from exportkit.stages.prepare.view import View
 
 _library = torch.library.Library("exportkit", "FRAGMENT")
 for _name in ("first_round", "round", "last_round"):
@@ -94,7 +94,7 @@ class SizeLoops(TorchFunctionMode):
                 return growing.length
         if isinstance(value, (list, tuple)) and len(value) >= GAP_LENGTH and holds(value[len(value) // 2], type(GAP)):
             raise UnlikeRounds
-        return value.count if isinstance(value, _Steps) else numbers.length(value)
+        return value.count if isinstance(value, _Steps) else python_numbers.length(value)
 
     def _steps(self, source: Any) -> _Steps | None:
         if isinstance(source, Tensor) and source.ndim and _is_free(source.shape[0]):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from exportkit import _torch
-from exportkit.stages.capture.repairs.computed_sizes import named
+from exportkit.graph.markers import with_own_symbol
 
 _SEPARATE_ABOVE = 4000  # coordinates; torchvision then runs each class on its own
 
@@ -39,7 +39,9 @@ def infer_scale(feature: Tensor, original_size: list[int]) -> float:
 def batch_images(self: Any, images: list[Tensor], size_divisible: int = 32) -> Tensor:
     """In whole numbers, so that the trace can see that every stride divides the padded size."""
     _, *largest = self.max_by_axis([list(image.shape) for image in images])
-    height, width = (named((size + size_divisible - 1) // size_divisible) * size_divisible for size in largest)
+    height, width = (
+        with_own_symbol((size + size_divisible - 1) // size_divisible) * size_divisible for size in largest
+    )
     return torch.stack([F.pad(image, (0, width - image.shape[2], 0, height - image.shape[1])) for image in images])
 
 

@@ -1,0 +1,37 @@
+"""The options of the ONNX backend, and of those that start from ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    """
+    Attributes:
+        external_data: Put the weights in a side file. Default: only if one file would pass protobuf's 2 GB limit.
+        decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
+        translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
+        fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime.
+        device: "cuda" keeps bfloat16 weights and products in bfloat16. Such a file runs only on a GPU.
+    """
+
+    external_data: bool | None = None
+    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    fuse: bool = False
+    device: Literal["cuda"] | None = None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a runtime other than onnxruntime wants its dtypes."""
+
+    without_float64: bool = False  # arithmetic on sizes then uses float32, in plain sight of the cross-check
+    widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
+    native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
+    without_native: tuple[str, ...] = ()  # operators that are exceptions to that
+    fused: bool = False  # may use onnxruntime's own operators
+    checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own

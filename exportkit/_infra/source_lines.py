@@ -1,0 +1,66 @@
+"""Finds the line of the user's code that is responsible for something."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib")
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.number).strip()
+        return f"{self.file}:{self.number}" + (f": {text}" if text else "")
+
+    @property
+    def short(self) -> str:
+        """Without the folder: the form that may be stored in an artifact."""
+        return f"{os.path.basename(self.file)}:{self.number}"
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Model libraries count as the user's code; torch, the standard library and generated code do not."""
+    standard = file.startswith(_STDLIB) and "site-packages" not in file
+    return not (standard or file.startswith((_TORCH, _OWN, "<frozen", "<eval_with_key", "<string")) or "sympy" in file)
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
+def _innermost(frames: Iterable[tuple[str, int]]) -> Line | None:
+    return next((Line(file, number) for file, number in frames if is_users(file)), None)
+
+
+def current_line() -> Line | None:
+    return _innermost((frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe()))
+
+
+def line_of_error(error: BaseException) -> Line | None:
+    frames = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return _innermost(reversed(frames))
+
+
+def calling_frame() -> FrameType:
+    """The nearest frame outside exportkit: the code that called a replaced function."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_own(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,1 @@
+"""A model's calls: examples, nested arguments, signatures and free dims."""

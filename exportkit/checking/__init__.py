@@ -1,0 +1,1 @@
+"""Probes, the comparator and the accuracy policy."""

@@ -1,0 +1,35 @@
+"""Which devices a file is checked on."""
+
+from __future__ import annotations
+
+import torch
+
+from exportkit.checking.options import Verify
+from exportkit.extension.backend import Backend
+from exportkit.extension.devices import resolve_device, visible_devices, why_unusable
+from exportkit.reporting.report import Check
+
+_OUT_OF_MEMORY = ("out of memory", "failed to allocate", "alloc_failed", "cudaerrormemoryallocation")
+
+
+def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
+    text = f"{error} {error and error.__cause__}".lower()
+    return device.type != "cpu" and any(sign in text for sign in _OUT_OF_MEMORY)
+
+
+def devices_to_check(
+    options: Verify, backend: Backend, device_type: str | None, runs_on: str | None
+) -> tuple[list[torch.device], list[Check]]:
+    """Also says which GPUs are left out, and why. One that the user has named never is."""
+    devices = dict.fromkeys(map(resolve_device, options.devices)) if options.devices else visible_devices()
+    fitting = [device for device in devices if device_type in (None, device.type)]
+    if options.devices:
+        return fitting, []
+    models = {device: torch.cuda.get_device_name(device) for device in fitting if device.type == "cuda"}
+    built_for = {model for model in models.values() if model in (runs_on or "")}
+    reasons = {
+        device: f"the file runs on {runs_on}" if built_for and model not in built_for else why_unusable(backend, device)
+        for device, model in models.items()
+    }
+    left_out = [Check("all", str(device), "not run", reason) for device, reason in reasons.items() if reason]
+    return [device for device in fitting if not reasons.get(device)], left_out

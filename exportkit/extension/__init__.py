@@ -1,0 +1,1 @@
+"""What a backend and an adapter are, and how installed ones are found."""

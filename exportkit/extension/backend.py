@@ -1,0 +1,119 @@
+"""What a backend is, and how installed ones are found."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, get_type_hints
+
+import msgspec
+
+from exportkit.errors import InputError, suggestion
+from exportkit.graph.quantization import Int8Scheme
+
+if TYPE_CHECKING:
+    import torch
+
+    from exportkit.calls.signature import Signature
+    from exportkit.graph.program import Program
+
+Runner = Callable[[str, Sequence["torch.Tensor"]], Sequence["torch.Tensor"]]
+"""Takes a method's name and its flat inputs on the runner's device; returns its flat outputs."""
+
+
+@dataclass
+class Lowered:
+    side_files: list[Path] = field(default_factory=list)  # beside the native file, named by their content
+    notes: list[str] = field(default_factory=list)
+    device_type: str | None = None  # if the file runs on one kind of device only
+    runs_on: str | None = None  # for people: the hardware and runtime that it needs
+    versions: dict[str, str] = field(default_factory=dict)  # beyond those of `Backend.versions`
+    limits: dict[str, tuple[int, int]] = field(default_factory=dict)  # a narrower range for a free dim, by name
+    stand_in: Backend | None = None  # writes the same graph for the CPU, to check where the file itself cannot run
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What is known when a file is opened."""
+
+    signature: Signature | None = None  # of a method in it; None without a manifest
+    for_a_check: bool = False  # it will run a few times only, so memory matters more than speed
+
+
+class Backend(ABC):
+    """Register a subclass in the entry-point group `exportkit.backends`."""
+
+    name: ClassVar[str]
+    suffix: ClassVar[str]
+    options_type: ClassVar[type | None] = None  # a dataclass with defaults
+    holds_methods: ClassVar[bool] = False  # otherwise each method is lowered alone, under the name "forward"
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "fp16", "bf16")
+    int8: ClassVar[Int8Scheme | None] = None  # needed if "int8" is among the precisions
+    device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+    runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
+
+    @abstractmethod
+    def lower(self, program: Program, path: Path, options: Any) -> Lowered:
+        """Write the native file. The program's graphs are the backend's to edit; its weights' values are not."""
+
+    @abstractmethod
+    def load(self, path: Path, device: torch.device) -> Runner:
+        """Open a native file on that very device, or raise."""
+
+    def open(self, path: Path, device: torch.device, opening: Opening) -> Runner:
+        """`load`, for a backend that has a use for `opening`."""
+        return self.load(path, device)
+
+    def try_device(self, device: torch.device) -> None:
+        """Raise if the runtime can run no file at all on this GPU."""
+        import torch
+
+        torch.ones(1, device=device).add(1).item()
+
+    def recognizes(self, path: Path) -> bool:
+        """Whether an existing file is of this format. An export replaces no other file, except its own predecessor."""
+        return False
+
+    def missing(self) -> str | None:
+        """What to install before the backend can be used here, if anything."""
+        return None
+
+    def options_for(self, device: torch.device) -> Any:
+        """The options with which `bench` gets a file that runs on this device. None means the defaults."""
+        return None
+
+    def versions(self) -> dict[str, str]:
+        """The libraries that write the file, for the manifest."""
+        return {}
+
+    def load_placed(self, path: Path, place: Callable[[torch.Tensor], torch.Tensor]) -> Runner:
+        """Open the file on the CPU, with `place` applied to each tensor that would follow it to a device."""
+        raise NotImplementedError
+
+
+def checked_options(backend: Backend, options: Any) -> Any:
+    expected = backend.options_type
+    if options is None:
+        return expected() if expected else None
+    if expected is None or not isinstance(options, expected):
+        wanted = f"{expected.__module__}.{expected.__name__}(...)" if expected else "no options"
+        raise InputError(f"The {backend.name} backend takes {wanted}, not {type(options).__name__}.")
+    return options
+
+
+def options_from(backend: Backend, values: Mapping[str, Any]) -> Any:
+    """The backend's options from plain data, as a command line or job file gives them."""
+    if not values:
+        return None
+    known = [option.name for option in fields(backend.options_type)] if backend.options_type else []
+    for name in values.keys() - set(known):
+        raise InputError(
+            f"The {backend.name} backend has no option {name!r}.", fix=suggestion(name, known) if known else None
+        )
+    try:
+        types = get_type_hints(backend.options_type)
+        return backend.options_type(**{name: msgspec.convert(value, types[name]) for name, value in values.items()})  # type: ignore[misc]
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"The options {dict(values)} do not suit the {backend.name} backend: {error}") from error

@@ -1,0 +1,100 @@
+"""The public API for backends. The built-in ones use nothing else of exportkit."""
+
+from exportkit._infra.archives import archive_names
+from exportkit._infra.console import log, progress
+from exportkit._infra.patching import patched
+from exportkit._torch import compile_script, expression, load_script, retyped, run_fake, schema, size_oblivious
+from exportkit.calls.signature import Signature, TensorSpec
+from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief
+from exportkit.extension.backend import Backend, Lowered, Opening, Runner
+from exportkit.extension.devices import resolve_device
+from exportkit.extension.torch_formats import (
+    limits_under,
+    open_with_operators,
+    operator_notes,
+    place_weights,
+    refusing_new_assumptions,
+    save_archive,
+    torch_runner,
+)
+from exportkit.graph.decompose import Decomposition, decompose, library_rules, signature_of
+from exportkit.graph.edit import ASSERTIONS, arguments, is_random, remove_dead_nodes, replace, value_of
+from exportkit.graph.fold_batch_norm import fold_batch_norm
+from exportkit.graph.functionalize import restore_in_place
+from exportkit.graph.program import (
+    Method,
+    Program,
+    branch,
+    current_device,
+    describe,
+    inputs_of,
+    line_of,
+    loop,
+    module_of,
+    operator_name,
+    outputs_of,
+)
+from exportkit.graph.quantization import Int8Scheme
+from exportkit.graph.rows import allow_empty_batch
+from exportkit.graph.subprograms import first_failing
+from exportkit.graph.to_exported import owned_weights
+
+__all__ = [
+    "ASSERTIONS",
+    "ArtifactError",
+    "Backend",
+    "Decomposition",
+    "InputError",
+    "Int8Scheme",
+    "LowerError",
+    "Lowered",
+    "Method",
+    "NeedsFixedSizes",
+    "Opening",
+    "Program",
+    "Runner",
+    "Signature",
+    "TensorSpec",
+    "allow_empty_batch",
+    "archive_names",
+    "arguments",
+    "branch",
+    "brief",
+    "compile_script",
+    "current_device",
+    "decompose",
+    "describe",
+    "expression",
+    "first_failing",
+    "fold_batch_norm",
+    "inputs_of",
+    "is_random",
+    "library_rules",
+    "limits_under",
+    "line_of",
+    "load_script",
+    "log",
+    "loop",
+    "module_of",
+    "open_with_operators",
+    "operator_name",
+    "operator_notes",
+    "outputs_of",
+    "owned_weights",
+    "patched",
+    "place_weights",
+    "progress",
+    "refusing_new_assumptions",
+    "remove_dead_nodes",
+    "replace",
+    "resolve_device",
+    "restore_in_place",
+    "retyped",
+    "run_fake",
+    "save_archive",
+    "schema",
+    "signature_of",
+    "size_oblivious",
+    "torch_runner",
+    "value_of",
+]

@@ -1,0 +1,1 @@
+"""The report of an export, as data, text and HTML."""

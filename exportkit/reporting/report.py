@@ -1,0 +1,156 @@
+"""What an export changed and what it checked."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from exportkit.errors import ArtifactError, InputError, VerifyError, listing
+
+Status = Literal["passed", "failed", "not run"]
+NoteKind = Literal["erased", "lifted", "changed", "shapes"]
+_REPORT_START = re.compile(rb'\{"backend":"[^"]*","erased"|\{"device":"[^"]*","inputs"')  # or a benchmark's
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that a stage tells the user. `kind` is the field of the report that it goes to."""
+
+    kind: NoteKind
+    text: str
+
+
+def notes_of(kind: NoteKind, texts: Iterable[str]) -> list[Note]:
+    return [Note(kind, text) for text in texts]
+
+
+@dataclass(frozen=True)
+class Check:
+    """The verdict on one probe on one device."""
+
+    probe: str
+    device: str
+    status: Status
+    detail: str = ""
+    error: float | None = None  # the largest difference, relative to the output's magnitude
+    essential: bool = False  # unless this one passes, the file counts as unchecked
+    # What was run: the file; the model with its wrappers; or only the plain model, which had no answer.
+    kind: Literal["file", "original", "model"] = "file"
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """The file's error after one submodule."""
+
+    module: str
+    operator: str
+    error: float
+
+
+@dataclass
+class Report:
+    """What an export erased, lifted and changed, the shapes that its file takes, and its checks."""
+
+    backend: str
+    erased: list[str] = field(default_factory=list)
+    lifted: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    shapes: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, backend: str, notes: Iterable[Note], checks: Iterable[Check], layers: Iterable[LayerError] = ()
+    ) -> Report:
+        report = cls(backend, checks=list(checks), layers=list(layers))
+        for note in dict.fromkeys(notes):
+            getattr(report, note.kind).append(note.text)
+        return report
+
+    @property
+    def status(self) -> Status:
+        seen = {check.status for check in self.checks}
+        complete = "passed" in seen and all(check.status == "passed" for check in self.checks if check.essential)
+        return "failed" if "failed" in seen else "passed" if complete else "not run"
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(check.device for check in self.checks))
+
+    @property
+    def headline(self) -> str:
+        counts = ", ".join(f"{n} {status}" for status, n in Counter(check.status for check in self.checks).items())
+        return f"{self.backend}: {'unchecked' if self.status == 'not run' else self.status} ({counts or 'no checks'})"
+
+    def raise_if_failed(self, subject: str) -> None:
+        if failed := next((check for check in self.checks if check.status == "failed"), None):
+            error = VerifyError(f"{subject} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+            error.report = self
+            raise error
+
+    def __str__(self) -> str:
+        rows = [("shapes", line) for line in self.shapes]
+        rows += [
+            (title, lead + listing(notes))
+            for title, lead, notes in (
+                ("erased", "", self.erased),
+                ("lifted", "now on the file's own device: ", self.lifted),
+            )
+            if notes
+        ]
+        rows += [("changed", note) for note in self.changed]
+        for device in self.devices:
+            passed = [check for check in self.checks if (check.device, check.status) == (device, "passed")]
+            if passed:
+                worst = max(check.error or 0 for check in passed)
+                rows.append(("passed", f"{device}: {len(passed)} checks, largest error {worst:.1e}"))
+        unpassed = [check for check in self.checks if check.status != "passed"]
+        rows += [(c.status, f"{c.device}: {c.probe}: {c.detail}") for c in unpassed if c.kind != "model"]
+        if rejected := sum(check.kind == "model" for check in unpassed):
+            rows.append(("not run", f"{rejected} made-up inputs that the model itself does not accept"))
+        return "\n".join([self.headline, *(f"  {title:8} {text}" for title, text in rows)])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from exportkit.reporting.html import render
+
+        return render(self, whole_page=False)
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1).decode()
+
+    def to_html(self) -> str:
+        from exportkit.reporting.html import render
+
+        return render(self, whole_page=True)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as `.json` or as one self-contained `.html` page."""
+        save_as(path, self.to_json, self.to_html)
+
+
+def check_report_path(path: str | os.PathLike[str]) -> None:
+    file = Path(path)
+    if file.suffix.lower() not in (".json", ".html"):
+        raise InputError(f"A report is saved as .json or .html, not as {os.fspath(path)!r}.")
+    if file.suffix.lower() == ".json" and os.path.isfile(file) and file.stat().st_size:
+        with file.open("rb") as opened:
+            if not _REPORT_START.match(b"".join(opened.read(400).split())):
+                raise InputError(f"{file} exists and is not a report; it would be lost.", fix="choose another path.")
+
+
+def save_as(path: str | os.PathLike[str], as_json: Callable[[], str], as_html: Callable[[], str]) -> None:
+    try:
+        check_report_path(path)
+        Path(path).write_text(as_json() if Path(path).suffix.lower() == ".json" else as_html(), encoding="utf-8")
+    except OSError as error:
+        raise ArtifactError(f"Cannot write the report: {error}") from error

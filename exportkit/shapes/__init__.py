@@ -1,0 +1,1 @@
+"""Conditions on input sizes, and the search for sizes that meet them."""

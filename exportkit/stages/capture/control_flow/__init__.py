@@ -1,0 +1,1 @@
+"""Python's branches and loops, turned into the graph's."""

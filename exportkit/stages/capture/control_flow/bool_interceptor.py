@@ -1,0 +1,189 @@
+"""Answers the questions that Python code asks about tensor values while it is traced.
+
+A question about weights alone is answered for real. Any other `if` or `while` gets a dictated answer and leaves a
+marker in the graph; the model is traced again for the other answer.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+from torch.overrides import TorchFunctionMode
+
+from exportkit import _torch
+from exportkit._infra import source_lines
+from exportkit._infra.patching import patched
+from exportkit.eager.snapshot import Snapshot
+from exportkit.eager.view import View
+from exportkit.errors import CaptureError
+from exportkit.graph.edit import ancestors, is_random
+from exportkit.stages.capture import python_state
+
+MAX_DECISIONS = 200
+_READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__, torch.Tensor.__float__, torch.Tensor.__index__)
+_TORCH_MODEL_CODE = ("torch.nn", "torch.functional", "torch.distributions")
+
+_library = torch.library.Library("exportkit", "FRAGMENT")
+_library.define("decision(Tensor predicate, Tensor[] variables) -> Tensor")
+_library.impl("decision", lambda predicate, variables: predicate.clone(), "CompositeExplicitAutograd")
+MARKER = torch.ops.exportkit.decision.default
+
+
+class TooManyPaths(CaptureError):
+    """No other choice of free dims would help."""
+
+    def __init__(self, message: str, where: object = None, fix: str | None = None) -> None:
+        rewrite = "write the choice as torch.where or torch.cond, and a loop as torch.while_loop."
+        super().__init__(message, where, fix or rewrite)
+
+
+@dataclass
+class Decision:
+    answer: bool
+    line: source_lines.Line | None
+    site: tuple[Any, ...]  # the position in every calling frame
+    variables: list[Any]  # the frames' variables, with tensors reduced to their shapes
+    assumed: list[Any]  # conditions on data-dependent sizes that arose since the previous decision
+    is_steady: bool  # only tensors have changed since the previous decision, if that was a repeated one
+
+
+def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
+    if _torch.is_fake(value) and _torch.node_of(value):
+        tensors.append(value)
+        return value.dtype, [str(size) for size in value.shape]
+    if isinstance(value, (list, tuple, dict)) and depth < 4:
+        return [_summary(item, tensors, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+    return str(value) if isinstance(value, (int, float, str, *_torch.SYMBOLIC)) else type(value)
+
+
+class BoolInterceptor(TorchFunctionMode):
+    def __init__(
+        self,
+        view: View,
+        forced_outcomes: Sequence[bool],
+        assumptions: _torch.Assumptions,
+        weights: dict[Node, torch.Tensor],
+    ) -> None:
+        super().__init__()
+        self._forced_outcomes, self._assumptions, self._weights = forced_outcomes, assumptions, weights
+        self._view = view
+        self._state: Snapshot | None = None
+        self._known: dict[Any, bool] = {}
+        self.decisions: list[Decision] = []
+        self.read: list[torch.Tensor] = []  # weights whose values are now part of the graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.is_nonzero, torch.is_nonzero):
+            return self._truth_of(args[0])
+        if func in _READS and (real := self._real(args[0])) is not None:
+            with _torch.untraced():
+                return func(real)
+        if func is torch.Tensor.squeeze_:
+            _squeeze(*args, **kwargs or {})
+        if func in (torch.squeeze, torch.Tensor.squeeze, torch.squeeze_copy):
+            squeezed = _squeeze(*args, **kwargs or {})
+            return squeezed.clone() if func is torch.squeeze_copy else squeezed
+        with self._assumptions.catchable():
+            return func(*args, **kwargs or {})
+
+    def _truth_of(self, tensor: torch.Tensor) -> bool:
+        if (real := self._real(tensor)) is not None:
+            with _torch.untraced():
+                return real.is_nonzero()
+        if (key := (_torch.node_of(tensor), _torch.version_of(tensor))) not in self._known:
+            self._known[key] = self._decide(tensor.reshape(()).to(torch.bool))
+        return self._known[key]
+
+    def _decide(self, predicate: torch.Tensor) -> bool:
+        frames, made = list(python_state.user_frames()), self.decisions
+        site = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+        if len(made) >= MAX_DECISIONS:
+            raise TooManyPaths(
+                f"One call makes over {MAX_DECISIONS} choices on tensor values.", source_lines.current_line()
+            )
+        if len(made) < len(self._forced_outcomes):
+            answer = self._forced_outcomes[len(made)]
+        else:  # the opposite of the last answer here, so that a loop ends
+            answer = not next((earlier.answer for earlier in reversed(made) if earlier.site == site), True)
+        tensors: list[torch.Tensor] = []
+        variables = [(name, _summary(value, tensors)) for f in frames for name, value in sorted(f.f_locals.items())]
+        MARKER(predicate, tensors)
+        line, state = source_lines.current_line(), self._state
+        steady = bool(
+            state and not python_state.hides_state(state) and all(map(python_state.is_steady, state.changes()))
+        )
+        self._state = python_state.snapshot(self._view) if made and made[-1].line == line else None
+        made.append(Decision(answer, line, site, variables, self._assumptions.new_on_values(), steady))
+        return answer
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor's value, if it follows from weights and constants alone."""
+        node = _torch.node_of(tensor) if _torch.is_fake(tensor) else None
+        if node is None:
+            self.read += [] if _torch.is_fake(tensor) else [tensor]
+            return None if _torch.is_fake(tensor) else tensor
+        needed, weights = ancestors([node]), self._weights
+        if any(is_random(other) or (other.op == "placeholder" and other not in weights) for other in needed):
+            return None
+        storages = {_torch.storage_of(other.meta.get("val")) for other in needed}
+        writes = (other for other in node.graph.nodes if _torch.written_arguments(other.target) and other not in needed)
+        if any(_torch.storage_of(other.meta.get("val")) in storages for other in writes):
+            return None
+        values: dict[Node, Any] = {}
+        leaves = {other: weights.get(other) for other in needed if other.op == "placeholder"}
+        leaves |= {other: _torch.traced_constant(other) for other in needed if other.op == "get_attr"}
+        self.read += leaves.values()  # type: ignore[arg-type]
+        with _torch.untraced():
+            for other in sorted(needed):
+                if other in leaves:
+                    values[other] = leaves[other].to(other.meta["val"].device, copy=True)  # type: ignore[union-attr]
+                else:
+                    args, kwargs = map_arg((other.args, other.kwargs), values.__getitem__)
+                    values[other] = other.target(*args, **kwargs)
+        return values[node]
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        original, plain = torch.SymBool.__bool__, torch.Tensor.__bool__
+
+        def truth(condition: Any) -> bool:
+            if not (_torch.is_tracing_here() and _asked_by_model()):
+                return original(condition)
+            if not _torch.is_data_dependent(condition):
+                return self._assumptions.ask(condition, original)
+            if (answer := _torch.statically_known(condition)) is None:
+                answer = self._decide(torch.scalar_tensor(condition, dtype=torch.bool))
+                _torch.assume(condition if answer else torch.sym_not(condition))
+            return answer
+
+        def tensor_truth(tensor: torch.Tensor) -> bool:
+            # Patched, since function modes are off inside torch.nn.functional.
+            return self._truth_of(tensor) if _torch.is_tracing_here() else plain(tensor)
+
+        with patched(torch.SymBool, "__bool__", truth), patched(torch.Tensor, "__bool__", tensor_truth), self:
+            yield
+
+
+def _asked_by_model() -> bool:
+    """As opposed to torch's tracing machinery. Code that stands in for the model's, or for torch.nn's, counts."""
+    frame = sys._getframe(3)  # beyond `truth` and its dispatcher
+    while frame.f_globals["__name__"] == "torch" and frame.f_code.co_name == "__bool__" and frame.f_back:
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] != "torch" or module.startswith(_TORCH_MODEL_CODE)
+
+
+def _squeeze(input: torch.Tensor, dim: Any = None, axis: Any = None) -> torch.Tensor:
+    """The result's rank depends on which sizes are 1, so that is asked like an `if` of the model's."""
+    dim = axis if dim is None else dim
+    dims = range(input.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for index in sorted({range(input.ndim)[d] for d in dims} if input.ndim else (), reverse=True):
+        if input.shape[index] == 1:
+            input = input.squeeze(index) if isinstance(input.shape[index], int) else input.select(index, 0)
+    return input

@@ -1,0 +1,125 @@
+"""Exports a capture to each candidate, and times those that pass the cross-check."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exportkit._infra.console import progress
+from exportkit.artifact.artifact import Artifact, load
+from exportkit.calls.results import flat_results
+from exportkit.captured import Captured
+from exportkit.checking import relative_error
+from exportkit.checking.accuracy import DTYPES
+from exportkit.checking.options import Verify
+from exportkit.errors import ExportError, InputError, LowerError, brief, suggestion
+from exportkit.extension.backend import Backend
+from exportkit.extension.devices import resolve_device
+from exportkit.extension.registry import find_backend, installed
+from exportkit.pipeline import Target, build_or_recapture
+from exportkit.tools.bench.results import Benchmark, Measurement
+from exportkit.tools.bench.timing import latency
+
+
+@dataclasses.dataclass
+class BenchmarkRun:
+    backends: list[Backend]
+    precisions: list[str | None]
+    device: torch.device
+    verify: Verify
+    options: Sequence[Any] = ()  # each goes to the backend whose type it has
+    seconds: float = 1.0
+
+    @classmethod
+    def of(cls, backends: Any, precisions: Any, device: Any, verify: Verify | None, options: Any) -> BenchmarkRun:
+        backends, precisions, options = (
+            list(given) if isinstance(given, (list, tuple)) else [given] * (given is not None)
+            for given in (backends, precisions, options)
+        )
+        chosen = [find_backend(backend) for backend in backends or installed()]
+        for name in (name for name in precisions if name not in (None, *DTYPES)):
+            raise InputError(f"{name!r} is not a precision.", fix=suggestion(str(name), DTYPES))
+        for given in (given for given in options if not any(type(given) is one.options_type for one in chosen)):
+            raise InputError(f"None of the backends takes {type(given).__name__} as its options.")
+        if verify is None:
+            raise InputError("Only files that pass the cross-check compete, so it cannot be off.")
+        place = resolve_device(device)
+        if verify.devices and place not in map(resolve_device, verify.devices):
+            place = place if device is not None else resolve_device(verify.devices[0])
+            verify = dataclasses.replace(verify, devices=[*verify.devices, place])
+        return cls(chosen, list(dict.fromkeys([None, *precisions])), place, verify, options)
+
+    def run(self, captured: Captured) -> Benchmark:
+        probe = captured.plan.probes[0]
+        tensors = probe.entry.placed(probe.calls[0], self.device)
+        batch = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+
+        def measured(name: str, precision: str | None, call: Any, size: int, error: float | None) -> Measurement:
+            progress(f"timing {name}")
+            seconds = latency(lambda: probe.entry.call(call, tensors), self.device, self.seconds)
+            return Measurement(name, precision, seconds, batch / seconds, size, error)
+
+        try:
+            with captured.view.on_device(probe.entry, self.device, captured.trace_result.is_stateful) as call:
+                size = sum(weight.nbytes for weight in captured.program.used_weights().values())
+                rows = [measured("eager", None, call, size, None)]
+        except Exception as error:
+            rows = [Measurement("eager", problem=f"it does not run on {self.device}: {brief(error)}")]
+        fastest, best = None, float("inf")
+        for backend, precision in (
+            (b, p) for b in self.backends for p in self.precisions if p in (None, *b.precisions)
+        ):
+            try:
+                artifact = self._export(captured, backend, precision)
+                call = getattr(load(artifact.path, self.device), probe.entry.name)
+                got = probe.entry.call(call, probe.entry.placed(probe.calls[0], self.device))
+                results = flat_results(got, probe.signature.result)
+                pairs = zip(probe.steady(results), probe.steady(probe.want), strict=False)
+                worst = max((relative_error.error_of(g.cpu(), w) for g, w in pairs), default=0.0)
+                files = artifact.manifest.files
+                size = sum(record.size for name, record in files.items() if name != artifact.manifest.probes)
+                rows.append(row := measured(backend.name, precision, call, size, worst))
+                del call  # with it the runtime's copy of the weights
+            except ExportError as error:
+                rows.append(Measurement(backend.name, precision, problem=error.message.splitlines()[0]))
+                continue
+            if row.latency and row.latency < best:
+                fastest, best = artifact, row.latency
+        inputs = ", ".join(f"{path}{list(t.shape)}" for path, t in zip(probe.entry.paths, tensors, strict=True))
+        return Benchmark(str(self.device), f"{probe.entry.name}({inputs})", rows, fastest)
+
+    def _export(self, captured: Captured, backend: Backend, precision: str | None) -> Artifact:
+        if self.device.type not in backend.device_types:
+            raise InputError(f"it does not run on {self.device}")
+        if fix := backend.missing():
+            raise InputError(f"it is not usable here: {fix}")
+        options = next((given for given in self.options if type(given) is backend.options_type), None)
+        artifact = build_or_recapture(
+            captured, Target.of(backend, None, options or backend.options_for(self.device), precision, self.verify)
+        )
+        if not any((c.device, c.status) == (str(self.device), "passed") for c in artifact.report.checks):
+            raise InputError(f"it could not be checked on {self.device}")
+        return artifact
+
+
+def run_for_auto(path: Path | None, precision: Any, verify: Verify | None, options: Any) -> BenchmarkRun:
+    """A suffix in `path` names a format, so only its backends compete."""
+    benchmark = BenchmarkRun.of(None, precision, None, verify, options)
+    fitting = [backend for backend in benchmark.backends if path and backend.suffix == path.suffix.lower()]
+    return dataclasses.replace(benchmark, backends=fitting or benchmark.backends)
+
+
+def keep_fastest(benchmark: BenchmarkRun, captured: Captured, path: Path | None) -> Artifact:
+    result = benchmark.run(captured)
+    if (artifact := result.fastest) is None:
+        raise LowerError(f"No backend gave a file that passes the cross-check.\n{result}")
+    figures = ", ".join(f"{row.label} {row.latency * 1e3:.3g} ms" for row in result.rows if row.latency)
+    artifact.report.changed.append(f"chosen as the fastest on {result.device}: {figures}")
+    target = path or artifact.path
+    if target.suffix.lower() != artifact.path.suffix:
+        target = target.with_name(target.name + artifact.path.suffix)
+    return artifact.save(target)

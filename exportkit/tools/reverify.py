@@ -1,0 +1,142 @@
+"""`exportkit.verify`: the check repeated on this machine's devices."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from exportkit import _torch, pipeline
+from exportkit._infra import console
+from exportkit._infra.paths import PathLike, as_path
+from exportkit.artifact import store, stored_probes
+from exportkit.artifact.manifest import Manifest, check_files, manifest_path, read_manifest
+from exportkit.artifact.replica import Replica
+from exportkit.calls import trees
+from exportkit.calls.examples import Call
+from exportkit.calls.results import OtherStructure
+from exportkit.calls.signature import Signature
+from exportkit.captured import Captured
+from exportkit.checking.accuracy import policy
+from exportkit.checking.compare import compare
+from exportkit.checking.devices import devices_to_check, is_out_of_memory
+from exportkit.checking.options import Verify
+from exportkit.checking.probe import Probe, share_scales
+from exportkit.checking.segments import Segments
+from exportkit.eager.redirect import HOST, host_by_default
+from exportkit.eager.tf32 import full_float32
+from exportkit.eager.view import inference
+from exportkit.errors import ArtifactError, VerifyError, brief
+from exportkit.extension.backend import Backend, checked_options
+from exportkit.extension.registry import find_backend
+from exportkit.graph.program import Program
+from exportkit.reporting.report import Check, Report, Status
+from exportkit.stages.precision import apply_precision
+from exportkit.stages.prepare.ranks import Ranks
+from exportkit.stages.prepare.stage import Request, prepare
+from exportkit.stages.verify.locate import Lowering
+
+
+def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
+    """For a file that has no stored probes."""
+    random = torch.Generator().manual_seed(0)
+    inputs = []
+    for port in signature.inputs[: signature.arguments.count()]:
+        dims = enumerate(port.shape or ())
+        shape = [dim if isinstance(dim, int) else 32 if index else 2 for index, dim in dims]
+        values, dtype = torch.rand(shape, generator=random), vars(torch)[port.dtype]
+        inputs.append((values if dtype.is_floating_point or dtype.is_complex else values + 1).to(dtype))
+    return inputs
+
+
+class _Live:
+    """One probe with the model's answer. The model is captured only if a plain comparison does not settle it."""
+
+    def __init__(self, model: Any, manifest: Manifest, name: str, inputs: list[torch.Tensor]) -> None:
+        self._manifest, signature = manifest, manifest.methods[name].signature
+        named = trees.builder(signature.arguments)(iter(inputs), inputs)
+        leading = [named.pop(key) for key in signature.positional[: _leading(signature.positional, named)]]
+        calls: Any = {"examples": [Call(*leading, **named)]}
+        request = Request(model, **calls if name == "forward" else {"methods": {name: calls["examples"]}})
+        request.modes = manifest.modes
+        numbers = {path for path, spec in trees.walk(signature.arguments) if spec.kind == "number"}
+        prepared = prepare(request, Ranks(False), numbers)
+        assert prepared is not None
+        self._prepared = prepared
+        prepared.view.check_runs(entry := prepared.entries[0], inputs)
+        self.probe = probe = Probe(name, entry, signature, prepared.view, lambda: self._captured.program, [inputs], [])
+        try:
+            draws = probe.ask_model(), probe.ask_model(seed=1)
+        except OtherStructure as error:
+            raise VerifyError(f"The file was not exported from this model: {error}.") from None
+        probe.want, probe.random = draws[0], [not compare([a], [b]).agrees for a, b in zip(*draws, strict=True)]
+
+    @functools.cached_property
+    def _captured(self) -> Captured:
+        return pipeline.capture(self._prepared)
+
+    def check(self, replica: Replica, backend: Backend, options: Verify, number: int) -> Check:
+        @functools.cache
+        def lowered() -> Program:
+            program, probes = self._captured.on_host(), lambda: self._captured.plan.probes
+            return apply_precision(program, probes, self._manifest.precision, backend)[0]
+
+        replica.reset()
+        with _torch.Seeded() if any(self.probe.random) else nullcontext():
+            got = [output.cpu() for output in replica.run(self.probe.name, self.probe.calls[0])]
+        segments = Segments(lowered, Lowering(backend, checked_options(backend, None), replica.device).open)
+        accuracy = policy(self._manifest.precision, options.tolerance, lowered)
+        verdict = accuracy.judge(self.probe, self.probe.steady(got), segments)
+        name = f"{self.probe.name}: probe {number}"
+        return Check(name, str(replica.device), verdict.status, verdict.detail, verdict.error)
+
+
+def _leading(positional: list[str], named: dict[str, Any]) -> int:
+    return next((index for index, name in enumerate(positional) if name not in named), len(positional))
+
+
+def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) -> Report:
+    """Check an artifact on every device here, against its stored probes or against `model`.
+
+    Raises ArtifactError for a missing, truncated or altered file, and VerifyError for a wrong answer.
+    """
+    file, options = as_path(path), options or Verify()
+    store.finish_pending(file)
+    if not (file.name and manifest_path(file).exists()):
+        raise ArtifactError(f"{file} has no manifest ({file.name}.json), so there is nothing to check it against.")
+    manifest = read_manifest(file)
+    check_files(file.parent, manifest)
+    backend, report = find_backend(manifest.backend), dataclasses.replace(manifest.report, checks=[], layers=[])
+    probes = stored_probes.read(file.with_name(manifest.probes)) if manifest.probes else []
+    calls = [(probe.method, probe.inputs) for probe in probes]
+    if model is not None:
+        calls += [
+            (name, _made_up_inputs(m.signature)) for name, m in manifest.methods.items() if name not in dict(calls)
+        ]
+
+    with console.quiet(), host_by_default(), inference(HOST), full_float32():
+        live = [_Live(model, manifest, *call) for call in calls if model is not None]
+        for name in {one.probe.name for one in live}:
+            share_scales([one.probe for one in live if one.probe.name == name])
+        devices, report.checks = devices_to_check(options, backend, manifest.device_type, manifest.runs_on)
+        if not devices:
+            report.checks.append(Check("all", str(manifest.device_type), "not run", f"it runs on {manifest.runs_on}"))
+        for device in devices:
+            try:
+                replica = Replica(backend, file.parent, manifest, device, for_a_check=True)
+                report.checks += [one.check(replica, backend, options, number) for number, one in enumerate(live, 1)]
+                report.checks += (
+                    [] if live else stored_probes.check_on(replica, file.parent, manifest, options.tolerance)
+                )
+            except Exception as error:
+                status: Status = "not run" if is_out_of_memory(error, device) else "failed"
+                report.checks.append(Check("running", str(device), status, brief(error)))
+        for method in manifest.methods.keys() - dict(calls).keys():
+            report.checks.append(
+                Check(method, "all", "not run", "no probes are stored; pass the model", essential=True)
+            )
+    report.raise_if_failed(file.name)
+    return report
