@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 class ExportError(Exception):
     """What went wrong, where in the user's source, and what to do about it."""
 
+    caveat: str | None = None  # something about this installation that may be the cause
+
     def __init__(self, message: str, where: object = None, fix: str | None = None) -> None:
         super().__init__(message)
         self.message, self.where, self.fix = message, str(where) if where else None, fix
 
     def __str__(self) -> str:
-        lines = [self.message, self.where and f"  at {self.where}", self.fix and f"Fix: {self.fix}"]
+        lines = [self.message, self.where and f"  at {self.where}", self.fix and f"Fix: {self.fix}", self.caveat]
         return "\n".join(filter(None, lines))
 
 

@@ -21,7 +21,7 @@ import detectors
 import exportkit
 import sweeping
 from exportkit.calls.trees import tensors_of
-from exportkit.stages.prepare.default_examples import declared_example
+from exportkit.stages.prepare.default_examples import default_example
 
 SEED, TIMM_FAMILIES, ARCHITECTURES = 0, 40, 30
 FIXED_SIZE = ("vit", "maxvit", "mvit", "s3d")  # the other torchvision models get small images
@@ -132,7 +132,7 @@ def case(name):
             examples = [exportkit.Call(*(torch.randn(shape) for _ in range(1 + ("flow" in home))))]
         else:
             model = timm.create_model(kind) if library == "timm" else transformer(kind)
-            examples = [declared_example(model)]
+            examples = [default_example(model)]
             if library == "timm":
                 with contextlib.suppress(Exception), torch.no_grad():  # small images where the model takes them
                     model.eval()(small := torch.randn(2, 3, 96, 96))

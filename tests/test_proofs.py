@@ -1,5 +1,6 @@
 """Capture proves, carries, guards or refuses. Each model here differs only where no probe would look."""
 
+import collections
 import copy
 import functools
 import random
@@ -261,3 +262,16 @@ FREE_LENGTHS = {
 @pytest.mark.parametrize("name", FREE_LENGTHS)
 def test_length_stays_free(name):
     check(Net(lambda s, x: FREE_LENGTHS[name](x)), rows(6), rows(1, 2, 9, 100), backends=["onnx", "torchscript"])
+
+
+class Instantiating(collections.OrderedDict):
+    def __getitem__(self, key):
+        return super().__getitem__(key)()
+
+
+ACTIVATIONS = Instantiating(relu=nn.ReLU)
+
+
+def test_table_that_builds_its_values_is_left_as_it_was():
+    exportkit.export(Net(lambda s, x: ACTIVATIONS["relu"](x)), *rows(2))
+    assert list(ACTIVATIONS.values()) == [nn.ReLU]

@@ -23,6 +23,7 @@ from torch.export import Dim
 
 from exportkit import plugin
 from exportkit.plugin import Program
+from exportkit_aoti import patches
 from exportkit_aoti.guards import check_function, take_input_checks
 
 _SYSTEM_FOLDER = len("/usr/local")  # shorter paths are nobody's own, and weights could hold them by chance
@@ -39,7 +40,7 @@ def _checking_inputs(source: Callable[[], str]) -> Iterator[None]:
         write(source() + "#define __check_inputs_outputs(inputs, outputs) exportkit_check_inputs(inputs)\n")
         written.append(True)
 
-    with plugin.patched(CppWrapperCpu, "generate_input_output_runtime_checks", generate):
+    with patches.INPUT_CHECKS.on(CppWrapperCpu, "generate_input_output_runtime_checks", generate):
         yield
     if not written:
         raise plugin.LowerError(f"torch {torch.__version__} compiled the package without its checks on inputs.")
@@ -54,7 +55,7 @@ def _without_guards(owner: Any, name: str) -> Any:
         with env.suppress_guards() if env else nullcontext():
             return choose(*args, **kwargs)
 
-    return plugin.patched(owner, name, unguarded)
+    return patches.KERNEL_CHOICES.on(owner, name, unguarded)
 
 
 @contextmanager
@@ -71,13 +72,10 @@ def _any_kernel() -> Iterator[None]:
 def compile_package(program: Program, path: Path, device: torch.device) -> dict[str, tuple[int, int]]:
     """Returns the limits that the compiler has set on free dims."""
     method = program.methods["forward"]
-    ports, sizes = method.signature.inputs, method.examples[0]
+    ports = method.signature.inputs
     checks = take_input_checks(method)
-    module = program.exported_program().module().to(device)
-    examples = tuple(
-        torch.zeros([sizes.get(dim, dim) for dim in port.shape or ()], dtype=getattr(torch, port.dtype), device=device)  # type: ignore[arg-type, misc]
-        for port in ports
-    )
+    module = program.exported_program(with_bounds=False).module().to(device)
+    examples = tuple(tensor.to(device) for tensor in method.example_inputs())
     free = tuple(
         {index: Dim.AUTO for index, dim in enumerate(port.shape or ()) if isinstance(dim, str)} for port in ports
     )

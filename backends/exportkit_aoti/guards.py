@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from exportkit import plugin
-from exportkit.plugin import LowerError, Method
+from exportkit.plugin import Guard, LowerError, Method
 
 _INFIX = {
     "add": "+",
@@ -77,7 +77,7 @@ def _from_data(condition: Any) -> str:
 
 def check_function(checks: list[tuple[str, str]], ceilings: list[Any]) -> str:
     """The source of `exportkit_check_inputs`."""
-    message = "exportkit: valid only for sizes whose tensors the compiled kernels can index; split the batch"
+    message = Guard("size", "sizes whose tensors the compiled kernels can index; split the batch").message
     every = [*checks, *((_from_data(ceiling), message) for ceiling in ceilings)]
     lines = [f"    exportkit_require({condition}, {json.dumps(text)});" for condition, text in every]
     return "\n".join([_PRELUDE, "static void exportkit_check_inputs(AtenTensorHandle* inputs) {", *lines, "}", ""])
@@ -89,7 +89,7 @@ def take_input_checks(method: Method) -> list[tuple[str, str]]:
     checks = [
         (
             f"exportkit_is(inputs[{index}], aoti_torch_dtype_{port.dtype}(), {len(port.shape or ())})",
-            f"exportkit: valid only for contiguous {port}",
+            Guard("size", f"contiguous {port}").message,
         )
         for index, port in enumerate(method.signature.inputs)
     ]
@@ -97,7 +97,7 @@ def take_input_checks(method: Method) -> list[tuple[str, str]]:
         if (condition := _expression(node.args[0], inputs)) is not None:
             checks.append((condition, node.args[1]))
             method.graph.erase_node(node)
-        elif "valid only" in node.args[1]:
-            raise LowerError(f"AOTInductor cannot enforce that the file is {node.args[1].removeprefix('exportkit: ')}.")
+        elif (guard := Guard.find(node.args[1])) and guard.kind == "size":
+            raise LowerError(f"AOTInductor cannot enforce that the file is {guard.reason}.")
     plugin.remove_dead_nodes(method.graph)
     return checks

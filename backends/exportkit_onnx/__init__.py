@@ -6,7 +6,7 @@ import glob
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner, allow_empty_batch, fold_batch_norm
 from exportkit_onnx.options import Dialect, OnnxOptions
@@ -43,6 +43,7 @@ class OnnxBackend(Backend):
     name = "onnx"
     suffix = ".onnx"
     options_type = OnnxOptions
+    is_fork_safe = True
     precisions = ("fp32", "fp16", "int8")  # onnxruntime has hardly any bf16 kernels
     # With larger weights, x86 CPUs without VNNI would overflow a 16-bit sum, and disagree with other machines.
     int8 = Int8Scheme(symmetric=False, weight_limit=64, rounds_outputs=True)
@@ -65,16 +66,17 @@ class OnnxBackend(Backend):
         with path.open("rb") as file:  # a ModelProto begins with its IR version, and then another of its fields
             return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", file.read(3)))
 
-    def load(self, path: Path, device: torch.device) -> Runner:
+    def load(self, path: Path, device: torch.device, options: Any = None) -> Runner:
+        """`options` are onnxruntime's SessionOptions."""
         from exportkit_onnx.runner import OnnxRunner
 
-        return OnnxRunner(path, device)
+        return OnnxRunner(path, device, options)
 
     def open(self, path: Path, device: torch.device, opening: Opening) -> Runner:
-        from exportkit_onnx.runner import FRUGAL, OnnxRunner
+        from exportkit_onnx.runner import OnnxRunner, frugal_options
 
         is_large = opening.for_a_check and any(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
-        return OnnxRunner(path, device, FRUGAL) if is_large else self.load(path, device)
+        return OnnxRunner(path, device, frugal_options()) if is_large else super().open(path, device, opening)
 
     def try_device(self, device: torch.device) -> None:
         from exportkit_onnx.runner import open_session, smallest_model

@@ -9,8 +9,7 @@ import onnx
 import torch
 from onnx import helper
 
-import exportkit
-from exportkit.plugin import LowerError, Program, TensorSpec, expression, inputs_of, outputs_of
+from exportkit.plugin import VERSION, LowerError, Program, TensorSpec, expression, inputs_of, outputs_of
 from exportkit_onnx import dtypes
 from exportkit_onnx.builder import Value
 from exportkit_onnx.graph_walk import graphs_in, subgraphs_of
@@ -116,7 +115,7 @@ def build_model(
         ir_version=IR_VERSION,
         opset_imports=imports,
         producer_name="exportkit",
-        producer_version=exportkit.__version__,
+        producer_version=VERSION,
     )
     graph = model.graph
     if program.int8:

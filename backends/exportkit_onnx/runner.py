@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnxruntime
@@ -11,11 +11,26 @@ import torch
 from exportkit.plugin import ArtifactError
 
 _SILENT = 4  # failures reach us as exceptions
-# Weights stay in their side file, as they are: the same arithmetic, without a widened or repacked copy of each.
-FRUGAL = {
-    "optimization.disable_specified_optimizers": "ConstantFolding,FuseFp16InitializerToFp32NodeTransformer",
-    "session.disable_prepacking": "1",
-}
+
+
+def default_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _SILENT
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def frugal_options() -> onnxruntime.SessionOptions:
+    """The same arithmetic, but weights stay in their side file, and each is widened only while it is needed."""
+    options = default_options()
+    folding = "ConstantFolding;FuseFp16InitializerToFp32NodeTransformer"
+    options.add_session_config_entry("optimization.disable_specified_optimizers", folding)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the default casts all weights first
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    return options
 
 
 def _complex_ports(session: onnxruntime.InferenceSession) -> set[str]:
@@ -31,20 +46,14 @@ def smallest_model() -> bytes:
 
 
 def open_session(
-    model: Path | bytes, device: torch.device, settings: Mapping[str, str] | None = None
+    model: Path | bytes, device: torch.device, options: onnxruntime.SessionOptions | None = None
 ) -> onnxruntime.InferenceSession:
     if device.type not in ("cpu", "cuda"):
         raise ArtifactError(f"An ONNX file runs on cpu or cuda, not on {device}.")
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _SILENT
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
-    for key, value in {"session.force_spinning_stop": "1", **(settings or {})}.items():
-        options.add_session_config_entry(key, value)
     providers: list[object] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))
-    session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+    session = onnxruntime.InferenceSession(model, options or default_options(), providers, enable_fallback=0)
     if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
         raise ArtifactError(
             f"onnxruntime {onnxruntime.__version__} has no CUDA provider that starts beside torch {torch.__version__}.",
@@ -54,8 +63,8 @@ def open_session(
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, device: torch.device, settings: Mapping[str, str] | None = None) -> None:
-        self._session = open_session(path, device, settings)
+    def __init__(self, path: Path, device: torch.device, options: onnxruntime.SessionOptions | None = None) -> None:
+        self._session = open_session(path, device, options)
         self._device = device
         self._inputs = [port.name for port in self._session.get_inputs()]
         self._outputs = [port.name for port in self._session.get_outputs()]

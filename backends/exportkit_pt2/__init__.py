@@ -22,14 +22,16 @@ def _open(path: Path) -> torch.nn.Module:
 class Pt2Backend(Backend):
     name = "pt2"
     suffix = ".pt2"
-    runs_on_torch = True
+    runs_on_torch = is_fork_safe = True
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
         from exportkit_pt2.saving import save
 
         for graph in program.graphs():
             plugin.restore_in_place(graph)
-        plugin.save_archive(lambda file: save(program.exported_program(), file), program, path, self.suffix)
+        plugin.save_archive(
+            lambda file: save(program.exported_program(with_bounds=False), file), program, path, self.suffix
+        )
         return Lowered(notes=plugin.operator_notes(program))
 
     def recognizes(self, path: Path) -> bool:

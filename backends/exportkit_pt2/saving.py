@@ -5,10 +5,9 @@ from __future__ import annotations
 import torch
 from torch._export.serde import serialize
 
-from exportkit import plugin
+from exportkit_pt2 import patches
 
 
 def save(program: torch.export.ExportedProgram, file: str) -> None:
-    # torch computes a canonical form only to throw it away, which takes longer than serialising.
-    with plugin.patched(serialize, "canonicalize", lambda program, *_: program):
+    with patches.CANONICAL_FORM.on(serialize, "canonicalize", lambda program, *_: program):
         torch.export.save(program, file)

@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 
 from exportkit import plugin
-from exportkit.plugin import Lowered, LowerError, Program
+from exportkit.plugin import Guard, Lowered, LowerError, Program
 from exportkit_onnx import OnnxBackend, write_onnx
 from exportkit_onnx.options import Dialect, OnnxOptions
 from exportkit_tensorrt import packages
@@ -88,7 +88,7 @@ def _build(trt: Any, program: Program, profile: Profile, graph_file: Path, optio
     if not parser.parse_from_file(str(graph_file)):
         raise _Rejected(" ".join(parser.get_error(0).desc().split())[:300] if parser.num_errors else logger.take())
     for check in [network.get_output(index) for index in range(network.num_outputs)]:
-        if check.name.startswith("exportkit: "):
+        if Guard.find(check.name):
             network.unmark_output(check)
             network.add_assertion(check, check.name)
     for tensor in map(network.get_input, range(network.num_inputs)):
@@ -175,7 +175,7 @@ class _StandIn(OnnxBackend):
     def lower(self, program: Program, path: Path, options: Any) -> Lowered:
         return Lowered(write_onnx(program, path, OnnxOptions(decompositions=REWRITES), _CHECKED).side_files)
 
-    def load(self, path: Path, device: torch.device) -> plugin.Runner:
+    def load(self, path: Path, device: torch.device, options: Any = None) -> plugin.Runner:
         from exportkit_onnx.runner import OnnxRunner
 
         # On some CPUs, onnxruntime's integer kernels overflow with TensorRT's 8-bit weights.

@@ -26,9 +26,9 @@ def choose_profile(method: Method, wishes: Mapping[str, tuple[int, int, int]]) -
             raise InputError(f"The profile of {name!r} must be (smallest, usual, largest), not {sizes}.")
     corners = [usual] * 3
     # Dims that an equation ties to others come last in few models, so they follow rather than lead.
-    for name in sorted(usual, key=lambda name: (name in wishes, name in _LARGEST)):
+    for name in sorted(usual, key=lambda name: (name in wishes, name in method.roles)):
         seen = [example[name] for example in method.examples]
-        largest = max(_LARGEST.get(name.rstrip("_0123456789"), 0), _GROWTH * max(seen))
+        largest = max(_LARGEST.get(method.roles.get(name, ""), 0), _GROWTH * max(seen))
         for index, goal in enumerate(wishes.get(name, (0, usual[name], largest))):
             corners[index] = _furthest(method, corners[index], name, goal)
     profile = {name: (corners[0][name], corners[1][name], corners[2][name]) for name in usual}

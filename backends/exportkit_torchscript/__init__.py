@@ -11,18 +11,19 @@ import torch
 
 from exportkit import plugin
 from exportkit.plugin import Backend, Lowered, Program, Runner
+from exportkit_torchscript.jit import load_script
 from exportkit_torchscript.module import build_module
 
 
 def _open(path: Path, device: torch.device) -> Any:
-    return plugin.open_with_operators(lambda: plugin.load_script(path, map_location=device))
+    return plugin.open_with_operators(lambda: load_script(path, device))
 
 
 class TorchScriptBackend(Backend):
     name = "torchscript"
     suffix = ".pt"
     holds_methods = True
-    runs_on_torch = True
+    runs_on_torch = constants_follow_device = is_fork_safe = True
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
         notes = plugin.operator_notes(program)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from exportkit.plugin import Program, compile_script, owned_weights, restore_in_place
+from exportkit.plugin import Program, owned_weights, restore_in_place
+from exportkit_torchscript.jit import compile_script
 from exportkit_torchscript.source import method_source
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from exportkit import plugin
-from exportkit.plugin import LowerError, Method, inputs_of, outputs_of
+from exportkit.plugin import Guard, LowerError, Method, inputs_of, outputs_of
 
 aten = torch.ops.aten
 _INFIX = {
@@ -165,7 +165,7 @@ def method_source(name: str, method: Method, anchor: str | None) -> str:
     names = [port.name + "_" * (port.name in shadowing or port.name.startswith("_")) for port in ports]
     for variable, port in zip(names, ports, strict=True):
         fits = f"({variable}.dim() == {len(port.shape or ())} and {variable}.dtype == torch.{port.dtype})"
-        writer.require(fits, f"exportkit: valid only for {port}")
+        writer.require(fits, Guard("size", str(port)).message)
     writer.line(f"_device = {_attribute(anchor) if anchor else names[0] if names else 'torch.empty([0])'}.device")
     outputs = writer.graph(method.graph, names)
     writer.line(f"return {outputs[0]}" if len(outputs) == 1 else f"return ({', '.join(outputs)})")

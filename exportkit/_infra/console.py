@@ -14,7 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from exportkit._infra.patching import replaced
+from exportkit._infra import patches
+from exportkit._infra.version import untested_torch
+from exportkit.errors import ExportError
 
 log = logging.getLogger("exportkit")
 _listener: ContextVar[Callable[[str], object] | None] = ContextVar("listener", default=None)
@@ -97,7 +99,7 @@ def _diverting() -> Iterator[None]:
             for handler in getattr(logger, "handlers", ()) if name.partition(".")[0] == "torch" else ():
                 handler.addFilter(_unless_quiet)
                 stack.callback(handler.removeFilter, _unless_quiet)
-        stack.enter_context(replaced(warnings, "showwarning", showwarning))
+        stack.enter_context(patches.WARNINGS.on(warnings, "showwarning", showwarning))
         filters: Any = warnings.filters
         filters.insert(0, always := ("always", None, _AnyQuietWarning, None, 0))
         stack.enter_context(suppress(ValueError))  # the filters may have been reset
@@ -115,8 +117,12 @@ def quiet() -> Iterator[None]:
     token = _is_quiet.set(True)
     try:
         yield
-    except Exception:
+    except Exception as error:
         log.debug("failed", exc_info=True)
+        if isinstance(error, ExportError):
+            error.caveat = untested_torch()
+        elif (caveat := untested_torch()) and caveat not in getattr(error, "__notes__", ()):
+            error.add_note(caveat)
         raise
     finally:
         _is_quiet.reset(token)
@@ -150,7 +156,7 @@ class _StreamByThread:
 def muted_stderr() -> Iterator[None]:
     """Send what this thread prints to standard error, such as the graph of a failed trace, to the debug log."""
     printed = io.StringIO()
-    with replaced(sys, "stderr", stream := _StreamByThread(printed, sys.stderr)):
+    with patches.STDERR.on(sys, "stderr", stream := _StreamByThread(printed, sys.stderr)):
         try:
             yield
         finally:

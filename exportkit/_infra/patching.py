@@ -1,4 +1,4 @@
-"""Temporary replacement of functions and classes, for the calling thread only, and always undone."""
+"""Temporary replacement of functions and classes: declared beforehand, for one thread, and always undone."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from exportkit.errors import ExportError
 
 Namespace = dict[str, Any]
 _ABSENT = object()
@@ -40,9 +43,55 @@ def _on_this_thread(value: Any, original: Any) -> Iterator[Any]:
         owners.clear()  # someone may have imported the replacement meanwhile
 
 
+@dataclass(eq=False)
+class Patch:
+    """A declared replacement of some functions or classes. Nothing is replaced without one."""
+
+    targets: tuple[str, ...]  # dotted names; one that ends in * stands for a family
+    why: str
+    adds: bool = False  # the targets need not exist
+    all_threads: bool = False  # otherwise other threads keep the originals
+    enabled: bool = True  # a test turns it off to show that it is needed
+
+    def _check_declared(self, name: str) -> None:
+        if name not in self._names and "*" not in self._names:
+            raise ValueError(f"{name} is not among the patch's targets {self.targets}")
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        return {target.rpartition(".")[2] for target in self.targets}
+
+    def swap(self, owner: Any, name: str, value: Any) -> Swap:
+        """One replacement, to enter with `applied`."""
+        self._check_declared(name)
+        if not (self.adds or hasattr(owner, name)):
+            raise ExportError(
+                f"exportkit must replace {getattr(owner, '__name__', owner)}.{name}, which this version does not have.",
+                fix="upgrade exportkit, or go back to an earlier version of that library.",
+            )
+        return Swap(self, owner, name, value)
+
+    def on(self, owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+        """One replacement, for the length of a `with` block."""
+        return applied([self.swap(owner, name, value)])
+
+    def in_globals(self, namespace: Namespace, name: str, value: Any) -> AbstractContextManager[None]:
+        """Shadows a builtin, as one module's code sees it."""
+        self._check_declared(name)
+        return _bound(namespace, name, value) if self.enabled else nullcontext()
+
+
+class Swap(NamedTuple):
+    """What `Patch.swap` gives."""
+
+    patch: Patch
+    owner: Any
+    name: str
+    value: Any
+
+
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for all threads."""
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
@@ -55,15 +104,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def patched(owner: Any, name: str, value: Callable[..., Any]) -> Iterator[None]:
-    """Replace a function, method or class. Other threads keep calling the original."""
-    with _on_this_thread(value, getattr(owner, name, None)) as dispatcher, replaced(owner, name, dispatcher):
-        yield
-
-
-@contextmanager
-def bound(namespace: Namespace, name: str, value: Callable[..., Any]) -> Iterator[None]:
-    """`patched` for a global or a builtin, as one module's code sees it."""
+def _bound(namespace: Namespace, name: str, value: Callable[..., Any]) -> Iterator[None]:
     before = namespace.get(name, _ABSENT)
     with _on_this_thread(value, getattr(builtins, name) if before is _ABSENT else before) as namespace[name]:
         try:
@@ -76,18 +117,19 @@ def bound(namespace: Namespace, name: str, value: Callable[..., Any]) -> Iterato
 
 
 @contextmanager
-def substituted(swaps: Iterable[tuple[Any, str, Any]], namespaces: Iterable[Namespace]) -> Iterator[None]:
-    """Patch each (owner, name, value), also where `from owner import name` has copied it into one of `namespaces`."""
+def applied(swaps: Iterable[Swap], namespaces: Iterable[Namespace] = ()) -> Iterator[None]:
+    """Make the replacements, also where `from owner import name` has copied a target into one of `namespaces`."""
     with ExitStack() as stack:
         by_identity = {}
-        for owner, name, value in swaps:
-            original = getattr(owner, name)  # kept below, so that its id stays its own
-            by_identity[id(original)] = original, value
-            stack.enter_context(patched(owner, name, value))
+        for patch, owner, name, value in (swap for swap in swaps if swap.patch.enabled):
+            if (original := getattr(owner, name, None)) is not None:
+                by_identity[id(original)] = original, value  # kept, so that its id stays its own
+            seen = value if patch.all_threads else stack.enter_context(_on_this_thread(value, original))
+            stack.enter_context(_replaced(owner, name, seen))
         for namespace in namespaces:
             for name, held in list(namespace.items()):
                 if id(held) in by_identity:
-                    stack.enter_context(bound(namespace, name, by_identity[id(held)][1]))
+                    stack.enter_context(_bound(namespace, name, by_identity[id(held)][1]))
         yield
 
 

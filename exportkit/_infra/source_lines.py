@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import linecache
 import os
 import sys
@@ -12,10 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 
-import torch
-
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(str(getattr(importlib.util.find_spec("torch"), "origin", ""))) + os.sep
+_OWN = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
 _STDLIB = sysconfig.get_path("stdlib")
 
 
@@ -38,11 +37,16 @@ class Line:
 def is_users(file: str) -> bool:
     """Model libraries count as the user's code; torch, the standard library and generated code do not."""
     standard = file.startswith(_STDLIB) and "site-packages" not in file
-    return not (standard or file.startswith((_TORCH, _OWN, "<frozen", "<eval_with_key", "<string")) or "sympy" in file)
+    return not (standard or file.startswith((_TORCH, *_OWN, "<frozen", "<eval_with_key", "<string")) or "sympy" in file)
 
 
 def is_own(file: str) -> bool:
-    return file.startswith(_OWN)
+    return file.startswith(tuple(_OWN))
+
+
+def count_as_own(path: str) -> None:
+    _OWN.append(path)
+    is_users.cache_clear()
 
 
 def _innermost(frames: Iterable[tuple[str, int]]) -> Line | None:

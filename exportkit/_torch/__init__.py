@@ -4,9 +4,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_struc
 
 from exportkit._torch.exported_program import FakeValueRemapper
 from exportkit._torch.jit import (
-    compile_script,
     drop_dead_script,
     inline_script,
+    is_scripted,
     load_script,
     parse_schema,
     save_script,
@@ -85,7 +85,6 @@ __all__ = [
     "as_symbolic",
     "assume",
     "by_name",
-    "compile_script",
     "data_dependence_error",
     "data_dependent_sizes",
     "default_store",
@@ -101,6 +100,7 @@ __all__ = [
     "inline_script",
     "is_data_dependent",
     "is_fake",
+    "is_scripted",
     "is_tracing_here",
     "library_rules",
     "load_script",

@@ -16,8 +16,9 @@ class FakeValueRemapper:
     torch requires the one mode, and its loader fails on some of the formulas that tracing leaves in sizes.
     """
 
-    def __init__(self, names: Mapping[str, str]) -> None:
-        self._mode, self._names = fresh_mode(), names
+    def __init__(self, names: Mapping[str, str], bounds: Mapping[str, tuple[int, int | None]]) -> None:
+        """`names` gives the free dim that a symbol stands for, and `bounds` that dim's range."""
+        self._mode, self._names, self._bounds = fresh_mode(), names, bounds
         self._sizes: dict[str, Any] = {}
         self._tensors: dict[Any, Any] = {}
 
@@ -54,7 +55,11 @@ class FakeValueRemapper:
 
         for node in (node for part in module.modules() for node in part.graph.nodes if "val" in node.meta):
             node.meta["val"] = self(node.meta["val"])
-        # Our own guards state the valid sizes; these ranges only keep the loader from assuming "2 or more".
-        ranges = {size.node.expr: ValueRanges(0, infinity()) for size in self._sizes.values()}
+        ranges = {}
+        for name, size in self._sizes.items():
+            low, high = self._bounds.get(name, (0, None))  # without a range, the loader would assume "2 or more"
+            ranges[size.node.expr] = ValueRanges(low, infinity() if high is None else high)
+            if name in self._bounds:
+                self._mode.shape_env.var_to_range[size.node.expr] = ranges[size.node.expr]
         entries = [ModuleCallEntry("", call)]
         return ExportedProgram(module, module.graph, signature, state, ranges, entries, verifiers=[TrainingIRVerifier])

@@ -1,4 +1,4 @@
-"""TorchScript. Newer torch keeps its functions only under private names."""
+"""TorchScript, which torch is removing. Each name is looked up when it is called, so that nothing else needs it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 
-parse_schema = torch._C.parse_schema
-inline_script = torch._C._jit_pass_inline
-drop_dead_script = torch._C._jit_pass_dce
+
+def parse_schema(text: str) -> Any:
+    return torch._C.parse_schema(text)
+
+
+def inline_script(graph: Any) -> None:
+    torch._C._jit_pass_inline(graph)
+
+
+def drop_dead_script(graph: Any) -> None:
+    torch._C._jit_pass_dce(graph)
 
 
 def script_methods(module: Any) -> dict[str, Any]:
@@ -19,6 +27,13 @@ def script_type(value: Any) -> Any:
     return torch._C.TensorType.get() if isinstance(value, torch.Tensor) else value._c._type()
 
 
-compile_script = torch.jit._script.script
-load_script = torch.jit._serialization.load
-save_script = torch.jit._serialization.save
+def is_scripted(module: Any) -> bool:
+    return isinstance(module, getattr(getattr(torch, "jit", None), "ScriptModule", ()))
+
+
+def load_script(file: Any, map_location: Any) -> Any:
+    return torch.jit._serialization.load(file, map_location=map_location)
+
+
+def save_script(module: Any, file: Any, extra_files: dict[str, Any]) -> None:
+    torch.jit._serialization.save(module, file, _extra_files=extra_files)

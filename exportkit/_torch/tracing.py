@@ -12,7 +12,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
-from exportkit._infra.patching import patched, replaced
+from exportkit._infra import patches
 from exportkit._infra.source_lines import current_line
 from exportkit._torch.shape_guards import Assumptions
 from exportkit._torch.symbols import expression, fresh_mode, fresh_size, infinity, size_oblivious
@@ -37,7 +37,7 @@ def without_compiling() -> Iterator[None]:
     """On this thread, functions under torch.compile run as plain Python."""
     from torch._dynamo import eval_frame
 
-    with patched(eval_frame, "_callback_from_stance", lambda callback: None):
+    with patches.COMPILED_CODE.on(eval_frame, "_callback_from_stance", lambda callback: None):
         yield
 
 
@@ -50,8 +50,8 @@ def _exporting_on_this_thread() -> Iterator[None]:
         return lambda: (not exporters or threading.get_ident() in exporters) and question()
 
     with (
-        replaced(torch.compiler, "is_compiling", here(torch.compiler.is_compiling)),
-        replaced(torch.compiler, "is_exporting", here(torch.compiler.is_exporting)),
+        patches.EXPORT_FLAGS.on(torch.compiler, "is_compiling", here(torch.compiler.is_compiling)),
+        patches.EXPORT_FLAGS.on(torch.compiler, "is_exporting", here(torch.compiler.is_exporting)),
     ):
         try:
             yield
@@ -131,16 +131,16 @@ def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list
         size_oblivious(),
         _exporting_on_this_thread(),
         # By default this older call takes a data-dependent size, such as that of NMS, to be 2 or more.
-        patched(
+        patches.UNBACKED_SIZES.on(
             FakeImplCtx, "create_unbacked_symint", lambda self, min=0, max=None: self.new_dynamic_size(min=0, max=max)
         ),
-        patched(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
-        patched(_trace, "apply_runtime_assertion_pass", unchanged),
-        patched(replace_autocast_with_hop_pass, "replace_autocast_with_hop_pass", unchanged),
-        patched(replace_set_grad_with_hop_pass, "replace_set_grad_with_hop_pass", unchanged),
-        patched(_trace, "_verify_nn_module_stack", lambda _: None),
-        patched(_trace, "_get_range_constraints", lambda *_, **__: {}),
-        patched(torch.export.ExportedProgram, "validate", lambda _: None),
+        patches.EXPORT_CONSTRAINTS.on(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
+        patches.EXPORT_CONSTRAINTS.on(_trace, "apply_runtime_assertion_pass", unchanged),
+        patches.EXPORT_REGIONS.on(replace_autocast_with_hop_pass, "replace_autocast_with_hop_pass", unchanged),
+        patches.EXPORT_REGIONS.on(replace_set_grad_with_hop_pass, "replace_set_grad_with_hop_pass", unchanged),
+        patches.EXPORT_VERIFIER.on(_trace, "_verify_nn_module_stack", lambda _: None),
+        patches.EXPORT_CONSTRAINTS.on(_trace, "_get_range_constraints", lambda *_, **__: {}),
+        patches.EXPORT_VERIFIER.on(torch.export.ExportedProgram, "validate", lambda _: None),
     ):
         return torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
 

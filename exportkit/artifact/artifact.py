@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import shutil
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,14 +13,15 @@ import torch
 
 from exportkit._infra.paths import PathLike, as_path
 from exportkit.artifact import store
-from exportkit.artifact.manifest import Manifest, MethodRecord, check_files, manifest_path, method_path, read_manifest
+from exportkit.artifact.manifest import Manifest, MethodRecord, check_files, manifest_path, read_manifest
 from exportkit.artifact.method_call import MethodCall
+from exportkit.artifact.renaming import copy_under_name
 from exportkit.artifact.replica import Replica, open_native
 from exportkit.artifact.splitting import Splitter
 from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
-from exportkit.extension.backend import Backend
-from exportkit.extension.devices import default_device, resolve_device
-from exportkit.extension.registry import find_backend
+from exportkit.extension.backend import Backend, Opening
+from exportkit.extension.devices import Device, default_device, device_named, tensor_device
+from exportkit.extension.registry import can_rebuild, find_backend
 from exportkit.reporting.report import Check, Report
 
 
@@ -29,10 +29,17 @@ class Artifact:
     """Exported files. Call it like the model; other exported methods are attributes."""
 
     def __init__(
-        self, path: Path, manifest: Manifest, backend: Backend, devices: Sequence[Any] = (None,), keep: object = None
+        self,
+        path: Path,
+        manifest: Manifest,
+        backend: Backend,
+        devices: Sequence[Any] = (None,),
+        keep: object = None,
+        options: Any = None,
     ) -> None:
         self.path, self.manifest, self._backend = path, manifest, backend
         self._wanted, self._keep = devices, keep  # `keep` owns a temporary folder
+        self._options = options
         self._methods = {name: MethodCall(name, record) for name, record in manifest.methods.items()}
         self._replicas: list[Replica] = []
         self._lock = threading.Lock()
@@ -46,9 +53,12 @@ class Artifact:
         return list(self._methods)
 
     @functools.cached_property
-    def devices(self) -> list[torch.device]:
+    def devices(self) -> list[Device]:
         kind = self.manifest.device_type
-        return [default_device(self._backend, kind) if one is None else resolve_device(one) for one in self._wanted]
+        return [
+            default_device(self._backend, kind) if one is None else device_named(one, self._backend)
+            for one in self._wanted
+        ]
 
     def _open(self) -> list[Replica]:
         with self._lock:
@@ -58,7 +68,10 @@ class Artifact:
                     other := next((d for d in self.devices if d.type != kind), None)
                 ):
                     raise ArtifactError(f"{self.path.name} cannot run on {other}: it needs {self.manifest.runs_on}.")
-                replicas = [Replica(self._backend, self.path.parent, self.manifest, device) for device in self.devices]
+                replicas = [
+                    Replica(self._backend, self.path.parent, self.manifest, device, options=self._options)
+                    for device in self.devices
+                ]
                 if any(check.essential and check.status != "passed" for check in self.report.checks):
                     self._check_first_use(replicas)
                 self._splitter = Splitter(replicas) if len(replicas) > 1 else None
@@ -94,7 +107,7 @@ class Artifact:
             outputs = [output.to(home) for output in outputs]
         try:
             if arguments:
-                arguments.apply(method.record.signature.writes, outputs, tensors)
+                arguments.apply(method.record.signature.writes, outputs, tensors, can_rebuild)
             return method.build(iter(outputs), tensors)
         except Exception as error:
             raise ArtifactError(f"The manifest of {self.path.name} does not fit its results: {brief(error)}") from error
@@ -116,25 +129,11 @@ class Artifact:
 
     def save(self, path: PathLike) -> Artifact:
         """Copy all files to `path`, which this object then refers to."""
-        target, old = as_path(path), self.manifest
-        check_files(self.path.parent, old)
-        renamed = {
-            record.file: (target if self._backend.holds_methods else method_path(target, name)).name
-            for name, record in old.methods.items()
-        }
-        for side in filter(None, [old.state, old.probes]):
-            renamed[side] = target.name + side.removeprefix(self.path.name)
-        new = dataclasses.replace(
-            old,
-            files={renamed.get(name, name): record for name, record in old.files.items()},
-            methods={name: dataclasses.replace(m, file=renamed[m.file]) for name, m in old.methods.items()},
-            state=renamed.get(old.state or ""),
-            probes=renamed.get(old.probes or ""),
-        )
-        with store.staging(target, self._backend.recognizes) as staged:
-            for name in old.files:
-                shutil.copyfile(self.path.with_name(name), staged.with_name(renamed.get(name, name)))
-            store.commit(staged, new, target, self._backend.recognizes)
+        target, backend = as_path(path), self._backend
+        check_files(self.path.parent, self.manifest)
+        with store.staging(target, backend.recognizes) as staged:
+            new = copy_under_name(backend, self.path, self.manifest, staged)
+            store.commit(staged, new, target, backend.recognizes)
         self.path, self.manifest = target, new
         return self
 
@@ -145,18 +144,18 @@ class Artifact:
 class BareFile:
     """A native file with no manifest: flat tensors in, flat tensors out, unchecked."""
 
-    def __init__(self, path: Path, device: torch.device | None) -> None:
+    def __init__(self, path: Path, device: Any, options: Any) -> None:
         backend = find_backend(None, path)
-        device = device or default_device(backend, None)
+        device = default_device(backend, None) if device is None else device_named(device, backend)
         self.path, self.devices = path, [device]
         self.report = Report(backend.name, checks=[Check("all", str(device), "not run", "the file has no manifest")])
-        self._runner = open_native(backend, path, device, {})
+        self._runner = open_native(backend, path, device, {}, Opening(options=options))
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             raise InputError(f"{self.path.name} has no manifest, so it takes flat tensors only.")
         try:
-            outputs = self._runner("forward", [tensor.to(self.devices[0]) for tensor in tensors])
+            outputs = self._runner("forward", [tensor.to(tensor_device(self.devices[0])) for tensor in tensors])
         except Exception as error:
             raise ArtifactError(f"{self.path.name} failed: {brief(error)}") from error
         outputs = [output.to(tensors[0].device) if tensors else output for output in outputs]
@@ -176,24 +175,27 @@ def _version_of(file: Path) -> tuple[int, int]:
     return status.st_ino, status.st_mtime_ns
 
 
-def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = None) -> Any:
-    """Open an artifact on `device` (default: the first GPU, else the CPU), or split each batch over `devices`."""
+def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = None, options: Any = None) -> Any:
+    """Open an artifact on `device` (default: the first GPU, else the CPU), or split each batch over `devices`.
+
+    `options` are the runtime's own, such as onnxruntime's SessionOptions.
+    """
     file = as_path(path)
     if devices is not None and (device is not None or isinstance(devices, str) or not devices):
         raise InputError("Give either one device, or a non-empty list as devices.")
-    wanted = [resolve_device(one) for one in devices or [device]]
+    wanted = devices or [device]
     store.finish_pending(file)
     if not (file.name and manifest_path(file).exists()):
         if not file.is_file():
             raise ArtifactError(f"{file} is not a file.")
         if len(wanted) > 1:
             raise InputError(f"{file.name} has no manifest, so it is not known whether its batches can be split.")
-        return BareFile(file, None if devices is None and device is None else wanted[0])
+        return BareFile(file, wanted[0], options)
     while True:
         version, manifest = _version_of(file), read_manifest(file)
         if len(wanted) > 1 and all(record.no_split for record in manifest.methods.values()):
             raise _unsplittable(*next(iter(manifest.methods.items())))
-        artifact, failure = Artifact(file, manifest, find_backend(manifest.backend), devices or [device]), None
+        artifact, failure = Artifact(file, manifest, find_backend(manifest.backend), wanted, options=options), None
         try:
             artifact._open()
         except ArtifactError as error:

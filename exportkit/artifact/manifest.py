@@ -14,16 +14,20 @@ from exportkit.calls.signature import Signature
 from exportkit.errors import ArtifactError
 from exportkit.reporting.report import Check, Report
 
-FORMAT = 2  # format 1 is the same without `ordered`, `writes`, `zeros`, `modes` and a check's `kind`
+# Format 1 has no folders, and lacks `ordered`, `writes`, `zeros`, `modes`, `side_files` and a check's `kind`
+FORMAT = 2
 MAX_BYTES = 16 << 20
 
 
 @dataclass
 class MethodRecord:
-    file: str
+    """Where one method is, and how it may be called."""
+
+    file: str  # or a folder
     signature: Signature
     limits: dict[str, tuple[int, int]] = field(default_factory=dict)  # of free dims, where the backend sets any
     no_split: str | None = "it was exported with verify=False, so its rows were never shown to be independent"
+    side_files: list[str] = field(default_factory=list)  # the backend's, which it may rename with `file`
 
     def within_limits(self, shapes: Iterable[Sequence[int]]) -> bool:
         dims = (
@@ -49,8 +53,19 @@ class FileRecord:
             return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
+def records_of(paths: Iterable[Path]) -> dict[str, FileRecord]:
+    """For files and folders that lie side by side: each file by its path from there."""
+    return {
+        file.relative_to(path.parent).as_posix(): FileRecord.of(file)
+        for path in paths
+        for file in (sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path])
+    }
+
+
 @dataclass
 class Manifest:
+    """What belongs to an artifact, how to call it, and how it was checked."""
+
     format: int
     backend: str
     versions: dict[str, str]
@@ -66,10 +81,14 @@ class Manifest:
 
     def __post_init__(self) -> None:
         for name in self.files:
-            if not re.fullmatch(r"[^/\\\0]+", name) or name in (".", "..") or re.match(r"[A-Za-z]:", name):
+            if {"", ".", ".."} & set(name.split("/")) or re.search(r"[\\\0]|^[A-Za-z]:", name):
                 raise ValueError(f"{name!r} is not a file in the artifact's folder")
-        named = {self.state, self.probes, *(method.file for method in self.methods.values())} - {None}
-        if not self.methods or not named <= self.files.keys():
+        named = {
+            self.state,
+            self.probes,
+            *(name for m in self.methods.values() for name in (m.file, *m.side_files)),
+        } - {None}
+        if not self.methods or not named <= {name.partition("/")[0] for name in self.files}:
             raise ValueError("it has no method, or uses a file that it does not list")
 
     def to_json(self) -> bytes:

@@ -11,6 +11,8 @@ from exportkit.artifact.manifest import MethodRecord
 from exportkit.calls import trees
 from exportkit.calls.writes import Arguments
 from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
+from exportkit.extension.registry import can_rebuild
+from exportkit.graph.guards import Guard
 
 
 class MethodCall:
@@ -22,7 +24,7 @@ class MethodCall:
         self.dtypes = [vars(torch).get(port.dtype) for port in self.ports]
         self.batched = [bool(port.shape) and isinstance(port.shape[0], str) for port in self.ports]  # type: ignore[index]
         self.specs = dict(zip(signature.arguments.keys, signature.arguments.children, strict=True))
-        self.build = trees.builder(signature.result)
+        self.build = trees.builder(signature.result, can_rebuild)
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         """For a method that writes to its arguments."""
@@ -60,14 +62,12 @@ class MethodCall:
 
     def explain(self, error: Exception, tensors: Sequence[torch.Tensor]) -> ExportError:
         given = listing(f"{port.name}{list(tensor.shape)}" for port, tensor in zip(self.ports, tensors, strict=True))
-        _, guard, reason = str(error).rpartition("exportkit: ")
         fits = all(
             isinstance(dim, str) or dim == size
             for port, tensor in zip(self.ports, tensors, strict=True)
             for dim, size in zip(port.shape or (), tensor.shape, strict=True)
         )
-        if guard or not fits:
-            reason = reason.splitlines()[0].split("' Status")[0] if fits else f"valid only for {listing(self.ports)}"
-            fix = "if the model takes such sizes, export with an example of them." if "valid only" in reason else None
-            return InputError(f"The file refuses {given}: {reason}.", fix=fix)
+        if guard := Guard.find(error) if fits else Guard("size", listing(self.ports)):
+            fix = "if the model takes such sizes, export with an example of them." if guard.kind == "size" else None
+            return InputError(f"The file refuses {given}: {guard.reason}.", fix=fix)
         return ArtifactError(f"The file failed on {given}: {brief(error)}")

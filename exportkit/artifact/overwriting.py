@@ -56,30 +56,31 @@ def other_artifacts(path: Path) -> dict[Path, Manifest]:
 
 def check_target(path: Path, recognizes: Recognizer, new: Manifest | None = None) -> None:
     """Raise unless the artifact at `path`, with the files that `new` lists, loses nothing but its own predecessor."""
-    if path.is_dir() or not path.name:
-        raise InputError(f"{path} is a folder.", fix=f"name the file, as in {path / 'model.onnx'}.")
+    earlier = _manifest_of(path) if path.name else None
+    if not path.name or (path.is_dir() and not (earlier and any(n.startswith(f"{path.name}/") for n in earlier.files))):
+        raise InputError(f"{path} is a folder.", fix=f"name the file, as in {path / 'model'}.")
     if (file := manifest_path(path)).exists() and not (file.is_file() and _is_manifest(file)):
         raise ArtifactError(f"{file} exists and is not a manifest; it would be lost.", fix=_MOVE)
-    earlier = _manifest_of(path)
-    for file in map(path.with_name, new.files if new else [path.name]):
+    for name in new.files if new else [] if path.is_dir() else [path.name]:
+        file = path.parent / name
+        if blocking := next((path.parent / up for up in Path(name).parents if (path.parent / up).is_file()), None):
+            raise ArtifactError(f"{blocking} is a file, where the artifact needs a folder.", fix=_MOVE)
         if not file.exists() or (file.is_file() and not file.stat().st_size):
             continue
         if file.is_dir():
             raise InputError(f"{file} is a folder.", fix=_MOVE)
         if _identity(file) in _inputs:
             raise ArtifactError(f"{file} is an input of this export; it would be lost.", fix="choose another path.")
-        if earlier and file.name in earlier.files:
-            if _is_checkpoint(file) and FileRecord.of(file) != earlier.files[file.name]:
+        if earlier and name in earlier.files:
+            if _is_checkpoint(file) and FileRecord.of(file) != earlier.files[name]:
                 raise ArtifactError(f"{file} is a checkpoint; it would be lost.", fix=_MOVE)
-        elif not (
-            new and new.files[file.name].size == file.stat().st_size and new.files[file.name] == FileRecord.of(file)
-        ):
+        elif not (new and new.files[name].size == file.stat().st_size and new.files[name] == FileRecord.of(file)):
             _check_foreign(file, path, recognizes)
 
 
 def _check_foreign(file: Path, path: Path, recognizes: Recognizer) -> None:
     for other, manifest in other_artifacts(path).items():
-        if file.name in manifest.files:
+        if file.relative_to(path.parent).as_posix() in manifest.files:
             raise ArtifactError(f"{file} belongs to the artifact {other.name}, which would break.", fix=_MOVE)
     if not recognizes(file):
         what = "a checkpoint" if _is_checkpoint(file) else "neither an earlier export nor a file of this format"

@@ -7,13 +7,16 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from exportkit._infra.version import release_of
 from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import Manifest
 from exportkit.errors import ArtifactError, ExportError, brief
 from exportkit.extension.backend import Backend, Opening, Runner
+from exportkit.extension.devices import Device, tensor_device
 
 
 class _GpuRunner:
@@ -35,24 +38,22 @@ class _GpuRunner:
 
 
 def open_native(
-    backend: Backend, file: Path, device: torch.device, written_by: dict[str, str], request: Opening | None = None
+    backend: Backend, file: Path, device: Device, written_by: dict[str, str], request: Opening | None = None
 ) -> Runner:
     load = functools.partial(backend.open, file, device, request or Opening())
     try:
         with torch.device("cpu"):  # torch's own readers fail under another default device
-            return _GpuRunner(load, device) if device.type == "cuda" else load()
+            return _GpuRunner(load, tensor_device(device)) if device.type == "cuda" else load()
     except ExportError:
         raise
     except Exception as error:
         here = {"torch": str(torch.__version__), **backend.versions()}
-        newer = [name for name, version in written_by.items() if _release(version) > _release(here.get(name, version))]
+        newer = [
+            name for name, version in written_by.items() if release_of(version) > release_of(here.get(name, version))
+        ]
         cause = "".join(f" It was written by {name} {written_by[name]}, and this is {here[name]}." for name in newer)
         fix = f"upgrade {newer[0]} here, or export with this version." if newer else None
         raise ArtifactError(f"{file.name} does not load on {device}: {brief(error)}{cause}", fix=fix) from error
-
-
-def _release(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")[:2] if part.isdecimal()]
 
 
 class Replica:
@@ -63,15 +64,15 @@ class Replica:
         backend: Backend,
         folder: Path,
         manifest: Manifest,
-        device: torch.device,
-        opener: Callable[[Path], Runner] | None = None,
+        device: Device,
         for_a_check: bool = False,
+        options: Any = None,
     ) -> None:
-        self.device = device
+        self.device, self.label = tensor_device(device), str(device)
         runners = {
-            file: opener(folder / file)
-            if opener
-            else open_native(backend, folder / file, device, manifest.versions, Opening(signature, for_a_check))
+            file: open_native(
+                backend, folder / file, device, manifest.versions, Opening(signature, for_a_check, options)
+            )
             for file, signature in {method.file: method.signature for method in manifest.methods.values()}.items()
         }
         self._methods = {

@@ -95,9 +95,13 @@ def _finish(path: Path) -> None:
         natives = {method.file for method in new.methods.values()}
         for name in sorted(new.files, key=natives.__contains__):  # side files first, so each native file finds its own
             if (pending / name).exists():
-                (pending / name).replace(path.with_name(name))
+                (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+                (pending / name).replace(path.parent / name)
         for name in _obsolete(path, new):
-            path.with_name(name).unlink(missing_ok=True)
+            (path.parent / name).unlink(missing_ok=True)
+            with suppress(OSError):  # it is not empty
+                for folder in Path(name).parents[:-1]:
+                    (path.parent / folder).rmdir()
         manifest_path(pending / path.name).replace(manifest_path(path))
     shutil.rmtree(pending)
 
@@ -108,11 +112,11 @@ def _obsolete(path: Path, new: Manifest) -> set[str]:
         old = read_manifest(path)
     except ArtifactError:
         return set()
-    names = {name for name in old.files.keys() - new.files.keys() if _is_unchanged(path.with_name(name), old)}
+    names = {name for name in old.files.keys() - new.files.keys() if _is_unchanged(path.parent / name, old.files[name])}
     for other in other_artifacts(path).values() if names else ():
         names -= other.files.keys()
     return names
 
 
-def _is_unchanged(file: Path, manifest: Manifest) -> bool:
-    return file.is_file() and FileRecord.of(file) == manifest.files[file.name]
+def _is_unchanged(file: Path, record: FileRecord) -> bool:
+    return file.is_file() and FileRecord.of(file) == record

@@ -135,8 +135,6 @@ def check_on(
             got = [output.cpu() for output in replica.run(probe.method, probe.inputs)]
         found = probe.compare(got, [port.name for port in manifest.methods[probe.method].signature.outputs], tolerance)
         status: Status = "passed" if found.agrees else "failed"
-        checks.append(
-            Check(f"{probe.method}: stored probe {number}", str(replica.device), status, found.detail, found.error)
-        )
+        checks.append(Check(f"{probe.method}: stored probe {number}", replica.label, status, found.detail, found.error))
     replica.reset()
     return checks

@@ -41,7 +41,7 @@ class Worker:
     def _start(self) -> subprocess.Popen[str]:
         # If the server started CUDA, no forked job could use it. So it sees no GPU, and asks without starting CUDA.
         hidden = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-        environment = os.environ | hidden | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        environment = os.environ | hidden
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         command = [sys.executable, "-P", "-m", "exportkit.batch.fork_server"]
         return subprocess.Popen(command, text=True, env=environment, start_new_session=True, **pipes)  # type: ignore[call-overload]

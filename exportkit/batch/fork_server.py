@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import gc
-import importlib
 import json
 import os
 import select
@@ -25,16 +24,14 @@ from exportkit.checking.fake_gpu import client
 from exportkit.extension.registry import find_backend
 from exportkit.tools import model_specs
 
-_LIBRARY_PARTS = {"transformers": "transformers.modeling_utils"}
-
 
 def _warm_up(job: Job, done: set[str]) -> None:
     """Tracing and lowering import most of their code on first use. No thread may start here, or forking would hang."""
     backends = [find_backend(name) for name in job.backends]
-    if library := model_specs.LIBRARIES.get(job.source.partition(":")[0]):
-        importlib.import_module(_LIBRARY_PARTS.get(library, library))
+    if adapter := model_specs.parse(job.source, Path(job.folder)).adapter:
+        adapter.warm_up()
     for backend in backends:
-        if backend.name in ("onnx", "torchscript", "pt2") and backend.name not in done:
+        if backend.is_fork_safe and backend.name not in done:
             done.add(backend.name)
             layers = torch.nn.Sequential(torch.nn.Conv1d(1, 1, 1), torch.nn.Linear(2, 2))
             exportkit.export(layers, torch.ones(2, 1, 2), backend=backend, verify=False).report.to_html()

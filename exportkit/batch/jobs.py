@@ -18,7 +18,7 @@ import msgspec
 from exportkit.checking.options import Verify
 from exportkit.errors import ExportError, InputError, suggestion
 from exportkit.extension.backend import options_from
-from exportkit.extension.registry import find_backend, installed
+from exportkit.extension.registry import DEFAULT_BACKEND, find_backend, installed
 from exportkit.tools import input_specs, model_specs
 
 MAX_BYTES = 16 << 20
@@ -42,7 +42,7 @@ class Job:
     methods: dict[str, list[str]] = field(default_factory=dict)
     dynamic_shapes: dict[str, dict[str, str]] | None = None  # input, then dim, then its name
     modes: Literal["eval", "keep"] | None = None
-    backends: list[str] = field(default_factory=lambda: ["onnx"])
+    backends: list[str] = field(default_factory=lambda: [DEFAULT_BACKEND])
     precision: str | None = None
     verify: bool | dict[str, Any] = True
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # by backend
@@ -63,9 +63,11 @@ class Job:
     @property
     def data_files(self) -> list[Path]:
         """The files and folders that the job names."""
-        local_model = Path(self.folder, self.source.removeprefix("hf:"))
         named = [spec.file for call in self.calls for spec in self.parsed(call)]
-        named += [Path(self.weights) if self.weights else None, local_model if local_model.is_dir() else None]
+        named += [
+            Path(self.weights) if self.weights else None,
+            model_specs.parse(self.source, Path(self.folder)).local_model,
+        ]
         return list(filter(None, named))
 
 

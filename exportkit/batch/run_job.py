@@ -16,7 +16,7 @@ import msgspec
 import safetensors.torch
 
 import exportkit
-from exportkit._infra import patching
+from exportkit._infra import patches
 from exportkit.artifact.manifest import manifest_path
 from exportkit.batch import freshness
 from exportkit.batch.jobs import Job
@@ -53,8 +53,8 @@ def _noting_reads(note: Callable[[str], None]) -> Iterator[None]:
 
     sys.addaudithook(on_event)
     with (
-        patching.replaced(safetensors, "safe_open", safe_open),
-        patching.replaced(safetensors.torch, "safe_open", safe_open),
+        patches.SAFETENSORS_READS.on(safetensors, "safe_open", safe_open),
+        patches.SAFETENSORS_READS.on(safetensors.torch, "safe_open", safe_open),
     ):
         try:
             yield

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.export import Dim
@@ -19,7 +18,8 @@ from exportkit.shapes import conditions
 from exportkit.shapes.conditions import Axis, Expr
 from exportkit.shapes.search import sizes_of
 
-_GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
+# A "past" is the length of a cache: it may be 0, and all that are equal in the example stay equal.
+Role = Literal["batch", "sequence", "past"]
 
 
 @dataclass
@@ -37,22 +37,24 @@ class FreeDims:
         )
 
 
-def default_dims(entry: BoundMethod) -> FreeDims:
+def default_dims(entry: BoundMethod, roles_of: Callable[[str, torch.Tensor], Mapping[int, Role]]) -> FreeDims:
     first = entry.examples[0]
     tokens = {t.shape for t in first if t.ndim == 2 and t.dtype in (torch.int32, torch.int64)}
     batched = any(tensor.ndim and len(tensor) > 1 for tensor in first)
     free = FreeDims({})
     for index, tensor in enumerate(first):
+        roles = {dim % tensor.ndim: role for dim, role in roles_of(entry.paths[index], tensor).items()}
         for dim, size in enumerate(tensor.shape):
             if varies := any(example[index].shape[dim] != size for example in entry.examples):
                 free.required.add((index, dim))
-            if dim == 0 and (varies or size > 1 or (size == 1 and not batched)):  # 1 beside larger ones broadcasts
+            if dim in roles:
+                free.names[index, dim] = roles[dim]
+                if roles[dim] == "past":
+                    free.may_be_empty.add((index, dim))
+            elif dim == 0 and (varies or size > 1 or (size == 1 and not batched)):  # 1 beside larger ones broadcasts
                 free.names[index, dim] = "batch"
             elif dim == 1 and tensor.shape in tokens and (varies or size > 1):
                 free.names[index, dim] = "sequence"
-            elif dim == 2 and _GROWING_CACHE.search(entry.paths[index]) and tensor.ndim == 4:
-                free.names[index, dim] = "past"
-                free.may_be_empty.add((index, dim))
             elif varies:
                 free.names[index, dim] = f"{entry.paths[index]}_dim{dim}"
     # A cache's layers grow together, which a trace would see only for those that share a mask.

@@ -208,7 +208,7 @@ def _imported(name: Any) -> Any:
     return found if isinstance(found, type) else None
 
 
-def _maker(spec: TreeSpec) -> Callable[[list[Any]], Any]:
+def _maker(spec: TreeSpec, can_rebuild: Callable[[type], bool]) -> Callable[[list[Any]], Any]:
     if spec.kind in ("list", "tuple"):
         return list if spec.kind == "list" else tuple
     cls = _imported(spec.value)
@@ -219,7 +219,7 @@ def _maker(spec: TreeSpec) -> Callable[[list[Any]], Any]:
         return lambda members: tuple.__new__(cls, members)
     if spec.kind == "dict" and dataclasses.is_dataclass(cls):
         return lambda members: cls(**dict(zip(keys, members, strict=True)))  # type: ignore[operator]
-    if spec.kind == "object" and cls and (dataclasses.is_dataclass(cls) or cls.__module__.endswith(".cache_utils")):
+    if spec.kind == "object" and cls and (dataclasses.is_dataclass(cls) or can_rebuild(cls)):
 
         def fill(members: list[Any]) -> Any:
             made = object.__new__(cls)
@@ -231,7 +231,9 @@ def _maker(spec: TreeSpec) -> Callable[[list[Any]], Any]:
     return lambda members: (Record if spec.value else dict)(zip(keys, members, strict=True))
 
 
-def builder(spec: TreeSpec) -> Callable[[Iterator[torch.Tensor], Sequence[torch.Tensor]], Any]:
+def builder(
+    spec: TreeSpec, can_rebuild: Callable[[type], bool]
+) -> Callable[[Iterator[torch.Tensor], Sequence[torch.Tensor]], Any]:
     """A function from the flat outputs, and the inputs that they came from, to the described result."""
     match spec.kind:
         case "tensor":
@@ -250,7 +252,7 @@ def builder(spec: TreeSpec) -> Callable[[Iterator[torch.Tensor], Sequence[torch.
             return lambda *_: _imported(spec.value)
         case "constant" | "opaque":
             return lambda *_: spec.value
-    make, children = _maker(spec), [builder(child) for child in spec.children]
+    make, children = _maker(spec, can_rebuild), [builder(child, can_rebuild) for child in spec.children]
     return lambda outputs, inputs: make([child(outputs, inputs) for child in children])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,13 @@ class Arguments:
                         fix="pass a clone of one of them.",
                     )
 
-    def apply(self, writes: Sequence[Write], outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+    def apply(
+        self,
+        writes: Sequence[Write],
+        outputs: list[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        can_rebuild: Callable[[type], bool],
+    ) -> None:
         """Do to the arguments what the model would have done. What is written in place is returned as its target."""
         for write in (write for write in writes if write.in_place):
             with torch.inference_mode(self._at[write.path].is_inference()), torch.no_grad():
@@ -77,7 +83,7 @@ class Arguments:
             if write.value is None:
                 (container if isinstance(container, dict) else vars(container)).pop(key)
             else:
-                value = trees.builder(write.value)((outputs[index] for index in write.outputs), inputs)
+                value = trees.builder(write.value, can_rebuild)((outputs[index] for index in write.outputs), inputs)
                 trees.assign(container, key, value)
 
 

@@ -204,8 +204,6 @@ class Elementwise(Accuracy):
             if not finding.fault:
                 return self._linked(probe, got, targets, finding, cut)
             log.debug("%s, cut at %s: %s", probe.name, cut, finding.fault)
-            if not finding.is_undecided:
-                return None
         return None
 
     def _is_captured(self, probe: Probe, targets: list[Target]) -> bool:
@@ -231,10 +229,12 @@ class Elementwise(Accuracy):
             else Target(output, real(output).abs().nan_to_num(0, 0, 0), [])
             for output, target in zip(probe.steady(finding.outputs), targets, strict=True)
         ]
-        if within(got, twins, probe.names, precise.LAST_CEILING).agrees:
+        if (link := within(got, twins, probe.names, precise.LAST_CEILING)).agrees:
             cause = "near-ties decide" if cut == "near-ties" else "rounding errors grow in"
             return "passed", f"checked in segments, as {cause} the model's own result"
-        return None
+        log.debug("%s, cut at %s, is unlike the whole file: %s", probe.name, cut, link.detail)
+        is_open = probe.out_of_distribution and (cut != "near-ties" or probe.has_near_ties)
+        return ("not run", "rounding decides the model's own result here") if is_open else None
 
 
 def _has_new_nan(got: Tensor, target: Target) -> bool:

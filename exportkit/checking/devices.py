@@ -6,22 +6,22 @@ import torch
 
 from exportkit.checking.options import Verify
 from exportkit.extension.backend import Backend
-from exportkit.extension.devices import resolve_device, visible_devices, why_unusable
+from exportkit.extension.devices import Device, device_named, devices_of, why_unusable
 from exportkit.reporting.report import Check
 
 _OUT_OF_MEMORY = ("out of memory", "failed to allocate", "alloc_failed", "cudaerrormemoryallocation")
 
 
-def is_out_of_memory(error: BaseException | None, device: torch.device) -> bool:
+def is_out_of_memory(error: BaseException | None, device: Device) -> bool:
     text = f"{error} {error and error.__cause__}".lower()
     return device.type != "cpu" and any(sign in text for sign in _OUT_OF_MEMORY)
 
 
 def devices_to_check(
     options: Verify, backend: Backend, device_type: str | None, runs_on: str | None
-) -> tuple[list[torch.device], list[Check]]:
+) -> tuple[list[Device], list[Check]]:
     """Also says which GPUs are left out, and why. One that the user has named never is."""
-    devices = dict.fromkeys(map(resolve_device, options.devices)) if options.devices else visible_devices()
+    devices = dict.fromkeys(device_named(one, backend) for one in options.devices or ()) or devices_of(backend)
     fitting = [device for device in devices if device_type in (None, device.type)]
     if options.devices:
         return fitting, []

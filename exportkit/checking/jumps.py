@@ -22,6 +22,7 @@ _STEPWISE = set(
 _NORMALISING = ("layer_norm", "group_norm", "instance_norm", "batch_norm", "rms_norm")
 _DIVIDING = ("div", "true_divide", "rsqrt", "reciprocal", "cosine_similarity")
 _NUDGE = 4  # in epsilons
+_SUM_NUDGE = 32  # for a normaliser, whose mean over thousands of equal values is off by that much
 Results = list[Tensor | None]  # None for one that nothing reads
 
 
@@ -119,8 +120,9 @@ def nudged(values: Any, epsilons: float, random: torch.Generator | None = None) 
 def _variants(node: Node, args: Any, kwargs: Any) -> list[Tensor]:
     random = torch.Generator().manual_seed(0)
     position = 1 if _name(node) == "grid_sampler" else 0
-    moved = [nudged(args[position], step) for step in (_NUDGE, -_NUDGE)]
-    moved += [nudged(args[position], _NUDGE, random) for _ in range(4)]
+    size = _SUM_NUDGE if _name(node) in _NORMALISING else _NUDGE
+    moved = [nudged(args[position], step) for step in (size, -size)]
+    moved += [nudged(args[position], size, random) for _ in range(4)]
     return [_tensors(node.target(*args[:position], x, *args[position + 1 :], **kwargs))[0] for x in moved]
 
 

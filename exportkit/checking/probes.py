@@ -16,6 +16,7 @@ from exportkit.calls.results import OtherStructure
 from exportkit.checking import probe_styles, random_outputs
 from exportkit.checking.input_generator import Maker, Style, is_mask
 from exportkit.checking.probe import Probe, share_scales
+from exportkit.eager.rejections import is_rejection
 from exportkit.eager.view import View
 from exportkit.graph.program import Program
 from exportkit.graph.work import work_of
@@ -92,8 +93,7 @@ class _Planner:
             except OtherStructure as error:
                 probe.other_structure = str(error)
             except Exception as error:
-                is_full = isinstance(error, torch.OutOfMemoryError)
-                reason = "out of memory" if is_full else f"the model rejects it ({type(error).__name__})"
+                reason = f"the model rejects it ({type(error).__name__})" if is_rejection(error) else "out of memory"
                 continue
             self.plan.probes.append(probe)
             return
@@ -187,7 +187,7 @@ class _Planner:
             for group in self.together:
                 self.at(self.nearest(self.start, group, [1, 2, 3]))
         for group in self.together:
-            if any(self.valid.names[axis].startswith("past") for axis in group):
+            if self.valid.bounds(self.valid.names[group[0]])[0] == 0:  # as a cache before the first token
                 self.at(self.nearest(self.start, group, [0]))
         if len(self.together) > 1:
             self.at(self.odd(6))

@@ -54,7 +54,6 @@ CUTS: dict[str, Callable[[Node], bool]] = {
 class Finding:
     outputs: Tensors = field(default_factory=list)  # of the file that was lowered for this
     fault: str = ""
-    is_undecided: bool = False  # the fault may be rounding, as a segment is itself chaotic
     takes_other_branch: bool = False
 
 
@@ -190,7 +189,7 @@ class _Replay:
             other = other or self._run(precise.other_precision(self._lowest), self._inputs, True)
             target.rounding = Rounding.of(want, want, other[node], self._lowest)
             if not (comparison := within(got, [target], name, ceiling or precise.CEILING[self._lowest])).agrees:
-                return Finding(fault=comparison.detail, is_undecided=within(got, [target], name, None).agrees)
+                return Finding(fault=comparison.detail)
         return Finding()
 
 

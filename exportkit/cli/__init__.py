@@ -27,7 +27,9 @@ from exportkit.cli.options import (
     example_calls,
 )
 from exportkit.errors import ExportError, InputError
-from exportkit.tools import input_specs, model_specs
+from exportkit.extension.registry import DEFAULT_BACKEND
+from exportkit.tools import input_specs
+from exportkit.tools import model_specs as model_specs
 
 app = typer.Typer(
     help="Export a PyTorch model as training left it: a checked file, or a clear error.",
@@ -200,7 +202,7 @@ def inspect(
     print(manifest.report)
     print("  written  by " + ", ".join(f"{name} {version}" for name, version in manifest.versions.items()))
     for name, record in manifest.files.items():
-        size = file.with_name(name).stat().st_size if file.with_name(name).is_file() else None
+        size = (file.parent / name).stat().st_size if (file.parent / name).is_file() else None
         state = "" if size == record.size else ", MISSING" if size is None else f", CHANGED to {size} bytes"
         print(f"  file     {name} ({_size(record.size)}{state})")
     print(f"  file     {file.name}.json (the manifest)")
@@ -267,7 +269,7 @@ def batch(
         init=assignments(init),
         weights=checkpoints,
         inputs=inputs or [],
-        backends=backends or ["onnx"],
+        backends=backends or [DEFAULT_BACKEND],
         precision=precision,
     )
     results = convert(jobs if is_file else [one], out, worker_count=workers, timeout=timeout, ray=ray, dry_run=dry_run)
@@ -288,32 +290,9 @@ def batch(
 @app.command()
 def doctor() -> None:
     """List what is usable on this machine, and how to get the rest."""
-    from importlib.util import find_spec
+    from exportkit.cli.doctor import findings
 
-    import torch
-
-    from exportkit.extension.registry import find_backend, installed
-
-    print(f"exportkit {exportkit.__version__}, torch {torch.__version__}, Python {sys.version.split()[0]}")
-    gpus = [f"cuda:{index} {torch.cuda.get_device_name(index)}" for index in range(torch.cuda.device_count())]
-    print(
-        f"  devices      {', '.join(['cpu', *gpus])}"
-        + " (no GPU: torch-based files are checked on a simulated one)" * (not gpus)
-    )
-    for name in sorted(installed()):
-        try:
-            backend = find_backend(name)
-            versions = "".join(f", {library} {version}" for library, version in backend.versions().items())
-            state = (
-                f"not usable: {fix}"
-                if (fix := backend.missing())
-                else f"usable ({', '.join(backend.precisions)}){versions}"
-            )
-        except (ExportError, ImportError) as error:
-            state = f"not usable: {error}"
-        print(f"  {name:12} {state}")
-    for prefix, library in model_specs.LIBRARIES.items():
-        print(f"  {prefix + ':':12} {'usable' if find_spec(library) else f'not usable: pip install {library}'}")
+    print(*findings(), sep="\n")
 
 
 def main() -> None:

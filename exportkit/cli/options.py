@@ -14,7 +14,8 @@ from exportkit.errors import InputError
 from exportkit.tools import input_specs, model_specs
 
 Model = Annotated[
-    str, typer.Argument(help="file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID.")
+    str,
+    typer.Argument(help="file.py:factory, package.module:factory, or PREFIX:NAME with a prefix that `doctor` lists."),
 ]
 Inputs = Annotated[
     list[str] | None,

@@ -14,6 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
+
 # Each in-place collective's destination and source, by position.
 _IN_PLACE = {
     **dict.fromkeys(["all_reduce", "broadcast", "reduce", "recv", "irecv"], (0, 0)),
@@ -48,11 +51,11 @@ def _size_of(group: Any) -> int:
     return group.size() if hasattr(group, "size") else dist.get_world_size()
 
 
-def substitutes(note: Callable[[str], None]) -> list[tuple[Any, str, Any]]:
+def substitutes(note: Callable[[str], None]) -> list[Swap]:
     if not (dist.is_available() and dist.is_initialized()):
         return []
 
-    def local_collective(owner: Any, name: str) -> tuple[Any, str, Any]:
+    def local_collective(owner: Any, name: str) -> Swap:
         signature = inspect.signature(getattr(owner, name))
 
         def local(*args: Any, **kwargs: Any) -> Any:
@@ -68,7 +71,7 @@ def substitutes(note: Callable[[str], None]) -> list[tuple[Any, str, Any]]:
                     destination.copy_(sources[0].reshape(destination.shape) if alone else MARKER(destination, name))
             return _Finished() if named.arguments.get("async_op") or name in ("isend", "irecv") else None
 
-        return owner, name, local
+        return patches.COLLECTIVES.swap(owner, name, local)
 
     functional = sys.modules.get("torch.distributed._functional_collectives")
     return [

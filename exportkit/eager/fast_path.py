@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from exportkit import _torch
-from exportkit._infra.patching import patched, replaced
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 
 
 @contextmanager
@@ -28,12 +29,15 @@ def in_padded_encoders_only() -> Iterator[None]:
         if not _drops_padding(self, src, mask, src_key_padding_mask) or _fails_mask_check(self, src_key_padding_mask):
             return plain(self, src, mask, src_key_padding_mask, is_causal)
         # Any function mode, ours too, would turn the path off.
-        with patched(torch.backends.mha, "get_fastpath_enabled", is_enabled), _torch.without_function_modes():
+        with (
+            patches.FAST_PATH.on(torch.backends.mha, "get_fastpath_enabled", is_enabled),
+            _torch.without_function_modes(),
+        ):
             return plain(self, src, mask, src_key_padding_mask, is_causal)
 
     with (
-        patched(torch.backends.mha, "get_fastpath_enabled", lambda: False),
-        patched(nn.TransformerEncoder, "forward", forward),
+        patches.FAST_PATH.on(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        patches.FAST_PATH.on(nn.TransformerEncoder, "forward", forward),
     ):
         yield
 
@@ -48,7 +52,7 @@ def _fails_mask_check(encoder: Any, padding: Tensor) -> bool:
     return getattr(encoder, "mask_check", True) and bool((padding.bool().int().diff() < 0).any())
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
+def substitutes() -> list[Swap]:
     """For traces: the same result as that path gives, in plain operators."""
     plain, is_enabled = nn.TransformerEncoder.forward, torch.backends.mha.get_fastpath_enabled()
 
@@ -61,10 +65,16 @@ def substitutes() -> list[tuple[Any, str, Any]]:
         # The path keeps as many leading positions as the mask keeps in all, and `mask_check` turns it off otherwise.
         beyond = torch.arange(src.shape[1]) >= (~padded).sum(1, keepdim=True)
         checks = getattr(self, "mask_check", True)
-        with replaced(self, "_modules", {**self._modules, "norm": None}):
+        norm, self.norm = self.norm, None
+        try:
             result = plain(self, src, None, padded if checks else beyond, is_causal)
+        finally:
+            self.norm = norm
         dropped = beyond & (beyond == padded).all() if checks else beyond
         result = result.masked_fill(dropped.unsqueeze(-1), 0)
         return result if self.norm is None else self.norm(result)
 
-    return [(torch.backends.mha, "get_fastpath_enabled", lambda: False), (nn.TransformerEncoder, "forward", forward)]
+    return [
+        patches.FAST_PATH.swap(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        patches.FAST_PATH.swap(nn.TransformerEncoder, "forward", forward),
+    ]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from exportkit import _torch
-from exportkit._infra import patching
+from exportkit._infra import patches, patching
 from exportkit.calls.examples import BoundMethod
 from exportkit.calls.writes import Arguments
 from exportkit.eager import fast_path, shards, wrappers
@@ -49,10 +49,12 @@ def run_original(model: nn.Module, entry: BoundMethod, tensors: Sequence[torch.T
             inference(device),
             full_float32(),
             shards.left_as_found(model),
-            patching.patched(nn.DataParallel, "parallel_apply", _apply_in_turn) if device != HOST else nullcontext(),
+            patches.REPLICA_THREADS.on(nn.DataParallel, "parallel_apply", _apply_in_turn)
+            if device != HOST
+            else nullcontext(),
             fast_path.in_padded_encoders_only(),
             _torch.Seeded() as seeded,
-            patching.substituted(PythonRandom(seeded.reseed).substitutes(), patching.namespaces_of(modules)),
+            patching.applied(PythonRandom(seeded.reseed).substitutes(), patching.namespaces_of(modules)),
             WriteGuard([*held, *buffers]),
         ):
             set_mode(model, keeps_modes)

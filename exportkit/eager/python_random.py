@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from exportkit._infra import source_lines
+from exportkit._infra import patches, source_lines
+from exportkit._infra.patching import Swap
 
 _FUNCTIONS = [
     *((random, name) for name in random.__all__ if name.islower()),
@@ -42,14 +43,15 @@ class PythonRandom:
         fixed = home in self._seeded or name in (*_SETTERS, *_GETTERS)
         return result if fixed else self._draw(f"{home.__name__}.{name}", result)
 
-    def substitutes(self) -> list[tuple[Any, str, Any]]:
+    def substitutes(self) -> list[Swap]:
         plain = np.random.default_rng
 
         def default_rng(seed: Any = None) -> Any:
             return self._draw("numpy.random.default_rng", plain(0)) if seed is None else plain(seed)
 
-        return [
+        swaps = [
             *((home, name, functools.partial(self._call, home, name)) for home, name in _FUNCTIONS),
             (np.random, "default_rng", default_rng),
             (torch, "manual_seed", self._reseed_torch),
         ]
+        return [patches.PYTHON_RANDOM.swap(*swap) for swap in swaps]

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 from exportkit._infra.source_lines import current_line
 
 HOST = torch.device("cpu")
@@ -20,7 +22,7 @@ LEGACY_DTYPES = {
     **{"Byte": torch.uint8, "Bool": torch.bool},
 }
 _defaults_to_gpu = ContextVar("defaults_to_gpu", default=False)
-_CUDA_TYPES = {id(getattr(torch.cuda, f"{name}Tensor")): name for name in LEGACY_DTYPES}
+_CUDA_TYPES = {id(vars(torch.cuda).get(f"{name}Tensor", name)): name for name in LEGACY_DTYPES}
 
 
 @contextlib.contextmanager
@@ -96,7 +98,7 @@ class Redirect(TorchFunctionMode):
         """What replaces a legacy type that a module keeps as an attribute."""
         return self._types[_CUDA_TYPES[id(value)]] if is_legacy_cuda_type(value) else value
 
-    def substitutes(self) -> list[tuple[Any, str, Any]]:
+    def substitutes(self) -> list[Swap]:
         synchronize, set_autocast = torch.cuda.synchronize, torch.set_autocast_enabled
 
         def set_cpu_autocast(*args: Any) -> None:
@@ -104,9 +106,8 @@ class Redirect(TorchFunctionMode):
             if args[0] == "cpu":
                 set_autocast(*args)
 
-        return [
+        calls = [
             *((torch.cuda, f"{name}Tensor", cls) for name, cls in self._types.items()),
-            (torch, "set_autocast_enabled", set_cpu_autocast),
             (torch.cuda, "synchronize", lambda device=None: None if self.device == HOST else synchronize(self.device)),
             (torch.cuda, "current_device", lambda: self.device.index or 0),
             (torch.cuda, "set_device", lambda device: None),
@@ -115,6 +116,8 @@ class Redirect(TorchFunctionMode):
             (torch.cuda.device, "__exit__", lambda *_: False),
             (torch.nn.parallel, "data_parallel", _call_plainly),
         ]
+        autocast = patches.CUDA_AUTOCAST.swap(torch, "set_autocast_enabled", set_cpu_autocast)
+        return [*(patches.CUDA_CALLS.swap(*call) for call in calls), autocast]
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.device == self.device else tensor.to(self.device)

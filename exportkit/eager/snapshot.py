@@ -19,13 +19,18 @@ from torch import nn
 
 from exportkit import _torch
 from exportkit.eager.ambient import MISSING, Variable
+from exportkit.extension.registry import active_adapters
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ARRAY_BYTES = 5, 10_000, 64 << 20
 _LEAVES = (bool, int, float, str, type(None), torch.Tensor, type, ModuleType, FunctionType)
 _TABLES = ("_parameters", "_buffers", "_modules")
 # Objects from these packages are machinery that other threads may be using, not a model's state.
 _FOREIGN = sys.stdlib_module_names - {"__main__", "types", "argparse"} | {
-    *("torch", "numpy", "lightning", "pytorch_lightning", "wandb", "tqdm", "exportkit"),
+    "torch",
+    "numpy",
+    "wandb",
+    "tqdm",
+    "exportkit",
 }
 # How to read and write the contents of objects that have no attributes to look at.
 _OPAQUE: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -70,13 +75,19 @@ class Change:
         return self.is_ambient and grew and not holds(self.new[len(self.old) :], (torch.Tensor, *_torch.SYMBOLIC))
 
 
+@functools.cache
+def _is_machinery(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _FOREIGN or any(package in adapter.machinery for adapter in active_adapters())
+
+
 def members_of(value: Any) -> Iterable[tuple[Any, Any]]:
     """What a container or a plain object holds, by key."""
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         return enumerate(value)
-    if isinstance(value, _LEAVES) or type(value).__module__.partition(".")[0] in _FOREIGN:
+    if isinstance(value, _LEAVES) or _is_machinery(type(value).__module__):
         return ()
     return [*getattr(value, "__dict__", {}).items(), *((slot.name, slot.get()) for slot in _slots(value))]
 
@@ -104,7 +115,8 @@ def _slots(value: Any) -> Iterator[Variable]:
 
 
 def _contents(holder: Any) -> Any:
-    return dict(holder) if isinstance(holder, dict) else list(holder)
+    """By `items`, since a subclass's `__getitem__` may give something other than what it holds."""
+    return dict(holder.items()) if isinstance(holder, dict) else list(holder)
 
 
 def _same(holder: Any, saved: Any) -> bool:
@@ -185,7 +197,7 @@ class Snapshot:
                 self._opaque.append((place, value, access, access[0](value)))
         elif type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
             self.iterators.append(Change(place.path, value, value, lambda: None, place.assign, place.is_ambient))
-        elif type(value).__module__.partition(".")[0] not in _FOREIGN or isinstance(value, threading.local):
+        elif not _is_machinery(type(value).__module__) or isinstance(value, threading.local):
             self._remember(place, getattr(value, "__dict__", None), depth + 1)
             for slot in _slots(value):
                 self._watch(_Place(_join(place.path, slot.name), slot.set, place.is_ambient), slot, depth + 1)
@@ -250,9 +262,9 @@ def _differences(place: _Place, holder: Any, saved: Any) -> Iterator[Change]:
         if not all(isinstance(key, str) for key in holder) and not _same(
             list(holder), list(saved)
         ):  # a cache, whose keys may be symbolic
-            yield Change(place.path, saved, dict(holder), refill, place.assign, place.is_ambient, holder)
+            yield Change(place.path, saved, dict(holder.items()), refill, place.assign, place.is_ambient, holder)
             return
-        before, after = saved, dict(holder)
+        before, after = saved, dict(holder.items())
     elif isinstance(holder, list) and len(holder) == len(saved):
         before, after = dict(enumerate(saved)), dict(enumerate(holder))
     else:

@@ -229,7 +229,7 @@ class View:
             *collectives.substitutes(self.collectives.setdefault),
             *(draws or PythonRandom(self.seeded.reseed)).substitutes(),
         ]
-        with patching.substituted(swaps, self.namespaces), callers_default(self._redirect.device), self._redirect:
+        with patching.applied(swaps, self.namespaces), callers_default(self._redirect.device), self._redirect:
             yield
 
     def call(self, entry: BoundMethod, named: Mapping[str, Any], draws: PythonRandom | None = None) -> Outcome:

@@ -8,45 +8,41 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from exportkit.errors import InputError, suggestion
+from exportkit.extension.adapter import WrapperKind
+from exportkit.extension.registry import active_adapters
 
-
-@dataclass(frozen=True)
-class Kind:
-    home: str
-    name: str
-    child: str
-
-    @property
-    def cls(self) -> Any:
-        """No model can hold the wrapper unless its module is imported, so nothing is imported here."""
-        return getattr(sys.modules.get(self.home), self.name, ())
-
-
-FSDP1 = Kind("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module")
-DDP = Kind("torch.nn.parallel", "DistributedDataParallel", "module")
-COMPILED = Kind("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod")
+FSDP1 = WrapperKind("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module")
+DDP = WrapperKind("torch.nn.parallel", "DistributedDataParallel", "module")
+COMPILED = WrapperKind("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod")
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
-KINDS = (
-    Kind("torch.nn.parallel", "DataParallel", "module"),
+_OF_TORCH = (
+    WrapperKind("torch.nn.parallel", "DataParallel", "module"),
     DDP,
     FSDP1,
     COMPILED,
-    Kind(_CHECKPOINTING, "CheckpointWrapper", "_checkpoint_wrapped_module"),
-    Kind(_CHECKPOINTING, "OffloadWrapper", "_checkpoint_wrapped_module"),
-    Kind("torch.optim.swa_utils", "AveragedModel", "module"),
+    WrapperKind(_CHECKPOINTING, "CheckpointWrapper", "_checkpoint_wrapped_module"),
+    WrapperKind(_CHECKPOINTING, "OffloadWrapper", "_checkpoint_wrapped_module"),
+    WrapperKind("torch.optim.swa_utils", "AveragedModel", "module"),
 )
 
 
-def kind_of(module: nn.Module) -> Kind | None:
-    return next((kind for kind in KINDS if isinstance(module, kind.cls)), None)
+def kinds() -> list[WrapperKind]:
+    return [*_OF_TORCH, *(kind for adapter in active_adapters() for kind in adapter.wrapper_kinds)]
+
+
+def child_names() -> set[str]:
+    """The segments that wrappers add to a path."""
+    return {kind.child for kind in kinds()}
+
+
+def kind_of(module: nn.Module) -> WrapperKind | None:
+    return next((kind for kind in kinds() if isinstance(module, kind.cls)), None)
 
 
 def inner(module: nn.Module) -> nn.Module | None:
@@ -61,7 +57,7 @@ def layers(module: nn.Module | None) -> Iterator[nn.Module]:
 
 
 @functools.cache
-def bypassed(cls: Any, kind: Kind) -> type:
+def bypassed(cls: Any, kind: WrapperKind) -> type:
     """`cls` with a pass-through placed just above the wrapper's base class, where `super().forward` finds it."""
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

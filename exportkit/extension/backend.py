@@ -1,7 +1,8 @@
-"""What a backend is, and how installed ones are found."""
+"""What a backend is: a writer and a runtime for one file format."""
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -25,7 +26,9 @@ Runner = Callable[[str, Sequence["torch.Tensor"]], Sequence["torch.Tensor"]]
 
 @dataclass
 class Lowered:
-    side_files: list[Path] = field(default_factory=list)  # beside the native file, named by their content
+    """What `Backend.lower` has written, and where that is narrower than the model."""
+
+    side_files: list[Path] = field(default_factory=list)  # files or folders beside the native one
     notes: list[str] = field(default_factory=list)
     device_type: str | None = None  # if the file runs on one kind of device only
     runs_on: str | None = None  # for people: the hardware and runtime that it needs
@@ -40,10 +43,11 @@ class Opening:
 
     signature: Signature | None = None  # of a method in it; None without a manifest
     for_a_check: bool = False  # it will run a few times only, so memory matters more than speed
+    options: Any = None  # what the user gave to `exportkit.load`
 
 
 class Backend(ABC):
-    """Register a subclass in the entry-point group `exportkit.backends`."""
+    """A file format and its runtime. Register a subclass in the entry-point group `exportkit.backends`."""
 
     name: ClassVar[str]
     suffix: ClassVar[str]
@@ -53,18 +57,33 @@ class Backend(ABC):
     int8: ClassVar[Int8Scheme | None] = None  # needed if "int8" is among the precisions
     device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
     runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
+    constants_follow_device: ClassVar[bool] = False  # there, tensors that `load_placed` cannot reach move all the same
+    is_fork_safe: ClassVar[bool] = False  # `lower` starts no thread, so a batch worker may run it once before it forks
 
     @abstractmethod
     def lower(self, program: Program, path: Path, options: Any) -> Lowered:
         """Write the native file. The program's graphs are the backend's to edit; its weights' values are not."""
 
     @abstractmethod
-    def load(self, path: Path, device: torch.device) -> Runner:
-        """Open a native file on that very device, or raise."""
+    def load(self, path: Path, device: Any) -> Runner:
+        """Open a native file on that very device, or raise. Add a third parameter `options` to take the user's."""
 
-    def open(self, path: Path, device: torch.device, opening: Opening) -> Runner:
+    def open(self, path: Path, device: Any, opening: Opening) -> Runner:
         """`load`, for a backend that has a use for `opening`."""
-        return self.load(path, device)
+        if opening.options is None:
+            return self.load(path, device)
+        if "options" not in inspect.signature(self.load).parameters:
+            raise InputError(f"The {self.name} backend takes no options when it loads a file.")
+        return self.load(path, device, options=opening.options)  # type: ignore[call-arg]
+
+    def rename(self, files: Sequence[Path], path: Path) -> Sequence[Path]:
+        """Move a native file, which is the first of `files`, to `path`. Returns where its side files are then."""
+        files[0].rename(path)
+        return files[1:]
+
+    def own_devices(self) -> Sequence[str]:
+        """The runtime's names for devices here that torch does not know. `load` gets such a name, and host tensors."""
+        return ()
 
     def try_device(self, device: torch.device) -> None:
         """Raise if the runtime can run no file at all on this GPU."""

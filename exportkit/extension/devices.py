@@ -11,6 +11,32 @@ from exportkit.errors import ArtifactError, InputError, brief
 from exportkit.extension.backend import Backend
 
 
+class OwnDevice(str):
+    """The name of a device that only a backend's runtime knows, such as "NPU"."""
+
+    @property
+    def type(self) -> str:
+        return str(self)
+
+
+Device = torch.device | OwnDevice
+
+
+def tensor_device(device: Device) -> torch.device:
+    """Where a runner on that device takes and returns its tensors."""
+    return torch.device("cpu") if isinstance(device, OwnDevice) else device
+
+
+def devices_of(backend: Backend) -> list[Device]:
+    """All that it can use here."""
+    usable = [device for device in visible_devices() if device.type in backend.device_types]
+    return [*usable, *map(OwnDevice, backend.own_devices())]
+
+
+def device_named(device: Any, backend: Backend) -> Device:
+    return OwnDevice(device) if isinstance(device, str) and device in backend.own_devices() else resolve_device(device)
+
+
 def _gpu_count() -> int:
     """The driver may count GPUs that CUDA cannot start on."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -40,9 +66,9 @@ def resolve_device(device: Any) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
 
 
-def why_unusable(backend: Backend, device: torch.device) -> str | None:
+def why_unusable(backend: Backend, device: Device) -> str | None:
     """Why the backend's runtime can run no file at all on a GPU."""
-    if device.type != "cuda":
+    if isinstance(device, OwnDevice) or device.type != "cuda":
         return None
     try:
         with torch.cuda.device(device):
@@ -52,9 +78,10 @@ def why_unusable(backend: Backend, device: torch.device) -> str | None:
     return None
 
 
-def default_device(backend: Backend, device_type: str | None) -> torch.device:
+def default_device(backend: Backend, device_type: str | None) -> Device:
     """Where a file is loaded unless the user says so."""
-    device = resolve_device("cpu" if device_type == "cpu" else None)
+    fitting = [device for device in devices_of(backend) if device_type in (None, device.type)]
+    device = next((device for device in fitting if device.type == "cuda"), next(iter(fitting), resolve_device(None)))
     if device_type is None and (reason := why_unusable(backend, device)):
         warnings.warn(f"The file runs on the CPU, since {device} cannot be used: {reason}", stacklevel=2)
         return torch.device("cpu")

@@ -22,6 +22,7 @@ from exportkit import _torch
 from exportkit._infra.console import quiet
 from exportkit.errors import NeedsFixedSizes
 from exportkit.extension.backend import Runner
+from exportkit.extension.registry import all_adapters
 from exportkit.graph.program import Method, Program, inputs_of
 from exportkit.shapes import conditions, search
 
@@ -42,14 +43,16 @@ def operator_notes(program: Program) -> list[str]:
 
 
 def open_with_operators(read: Callable[[], Opened]) -> Opened:
-    """Open a file quietly. torchvision's operators exist only once it is imported, so that is tried on demand."""
+    """Open a file quietly. A library's operators exist only once it is imported, so that is tried on demand."""
     with _READING, quiet():
         try:
             return read()
         except Exception:
-            if "torchvision" in sys.modules or not importlib.util.find_spec("torchvision"):
+            known = {name for adapter in all_adapters() for name in adapter.operator_modules} - sys.modules.keys()
+            if not (modules := [name for name in known if importlib.util.find_spec(name.partition(".")[0])]):
                 raise
-        importlib.import_module("torchvision")
+        for name in modules:
+            importlib.import_module(name)
         return read()
 
 

@@ -45,10 +45,22 @@ class Method:
     examples: list[dict[str, int]] = field(default_factory=lambda: [{}])  # valid sizes of the free dims, by name
     # (sizes, name, size) -> those sizes with one dim changed and tied ones following, or None if that is not valid
     resize: Callable[[dict[str, int], str, int], dict[str, int] | None] = lambda *_: None
+    bounds: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # of each free dim; guards may say more
+    roles: dict[str, str] = field(default_factory=dict)  # "batch", "sequence" or "past", for the dims that have one
+
+    def example_inputs(self) -> tuple[torch.Tensor, ...]:
+        """Zeros of valid sizes."""
+        sizes: Any = self.examples[0]
+        return tuple(
+            torch.zeros([sizes.get(dim, dim) for dim in port.shape or ()], dtype=getattr(torch, port.dtype))
+            for port in self.signature.inputs
+        )
 
 
 @dataclass
 class Program:
+    """A captured model: a graph for each method, over shared weights."""
+
     methods: dict[str, Method]
     weights: dict[str, torch.Tensor]
     state: dict[str, torch.Tensor] = field(default_factory=dict)  # initial values
@@ -84,11 +96,14 @@ class Program:
         """One method alone, under the name `forward`."""
         return dataclasses.replace(self, methods={"forward": self.methods[name]})
 
-    def exported_program(self, method: str = "forward") -> ExportedProgram:
-        """A method as a standard ExportedProgram that moves with `.module().to(device)`."""
+    def exported_program(self, method: str = "forward", with_bounds: bool = True) -> ExportedProgram:
+        """A method as a standard ExportedProgram that moves with `.module().to(device)`.
+
+        Without bounds it has no range constraints or example inputs, and only its own guards refuse a size.
+        """
         from exportkit.graph.to_exported import to_exported_program
 
-        return to_exported_program(self.only(method).copy())
+        return to_exported_program(self.only(method).copy(), with_bounds)
 
 
 def graphs_in(graph: Graph) -> Iterator[Graph]:

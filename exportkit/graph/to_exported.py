@@ -135,7 +135,7 @@ def _to_while_loop(node: Node, body: Graph, operands: tuple[Node, ...]) -> Graph
     return GraphModule(torch.nn.Module(), condition)
 
 
-def to_exported_program(program: Program) -> ExportedProgram:
+def to_exported_program(program: Program, with_bounds: bool) -> ExportedProgram:
     """Consumes the graph of the program's only method."""
     (method,) = program.methods.values()
     graph, ports = method.graph, method.signature.inputs
@@ -168,9 +168,11 @@ def to_exported_program(program: Program) -> ExportedProgram:
     call = ModuleCallSignature(
         [], [], _torch.tree_structure(((0,) * len(users), {})), returned, [n.name for n in users]
     )
-    return _torch.FakeValueRemapper(method.dims).program(
-        module, ExportGraphSignature(specs, results), owned_weights(weights), call
-    )
+    remapper = _torch.FakeValueRemapper(method.dims, method.bounds if with_bounds else {})
+    exported = remapper.program(module, ExportGraphSignature(specs, results), owned_weights(weights), call)
+    if with_bounds:
+        exported.example_inputs = method.example_inputs(), {}
+    return exported
 
 
 def owned_weights(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,11 +1,15 @@
-"""The public API for backends. The built-in ones use nothing else of exportkit."""
+"""The public API for backends and adapters. The built-in ones use nothing else of exportkit."""
 
 from exportkit._infra.archives import archive_names
 from exportkit._infra.console import log, progress
-from exportkit._infra.patching import patched
-from exportkit._torch import compile_script, expression, load_script, retyped, run_fake, schema, size_oblivious
+from exportkit._infra.patching import Patch, Swap
+from exportkit._infra.version import VERSION
+from exportkit._torch import example_value, expression, retyped, run_fake, schema, size_oblivious
+from exportkit.calls.dynamic_shapes import Role
+from exportkit.calls.examples import Call
 from exportkit.calls.signature import Signature, TensorSpec
-from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief
+from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief, suggestion
+from exportkit.extension.adapter import Adapter, WrapperKind
 from exportkit.extension.backend import Backend, Lowered, Opening, Runner
 from exportkit.extension.devices import resolve_device
 from exportkit.extension.torch_formats import (
@@ -17,10 +21,12 @@ from exportkit.extension.torch_formats import (
     save_archive,
     torch_runner,
 )
-from exportkit.graph.decompose import Decomposition, decompose, library_rules, signature_of
+from exportkit.graph.decompose import decompose, library_rules, signature_of
 from exportkit.graph.edit import ASSERTIONS, arguments, is_random, remove_dead_nodes, replace, value_of
 from exportkit.graph.fold_batch_norm import fold_batch_norm
 from exportkit.graph.functionalize import restore_in_place
+from exportkit.graph.guards import Guard
+from exportkit.graph.markers import with_own_symbol
 from exportkit.graph.program import (
     Method,
     Program,
@@ -41,9 +47,12 @@ from exportkit.graph.to_exported import owned_weights
 
 __all__ = [
     "ASSERTIONS",
+    "VERSION",
+    "Adapter",
     "ArtifactError",
     "Backend",
-    "Decomposition",
+    "Call",
+    "Guard",
     "InputError",
     "Int8Scheme",
     "LowerError",
@@ -51,19 +60,23 @@ __all__ = [
     "Method",
     "NeedsFixedSizes",
     "Opening",
+    "Patch",
     "Program",
+    "Role",
     "Runner",
     "Signature",
+    "Swap",
     "TensorSpec",
+    "WrapperKind",
     "allow_empty_batch",
     "archive_names",
     "arguments",
     "branch",
     "brief",
-    "compile_script",
     "current_device",
     "decompose",
     "describe",
+    "example_value",
     "expression",
     "first_failing",
     "fold_batch_norm",
@@ -72,7 +85,6 @@ __all__ = [
     "library_rules",
     "limits_under",
     "line_of",
-    "load_script",
     "log",
     "loop",
     "module_of",
@@ -81,7 +93,6 @@ __all__ = [
     "operator_notes",
     "outputs_of",
     "owned_weights",
-    "patched",
     "place_weights",
     "progress",
     "refusing_new_assumptions",
@@ -95,6 +106,8 @@ __all__ = [
     "schema",
     "signature_of",
     "size_oblivious",
+    "suggestion",
     "torch_runner",
     "value_of",
+    "with_own_symbol",
 ]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from exportkit.shapes import conditions, search
 from exportkit.shapes.conditions import Axis, Expr
+
+_MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 
 
 @dataclass
@@ -36,3 +39,24 @@ class ValidSizes:
     @property
     def any_choice(self) -> Expr:
         return conditions.join("or", map(conditions.all_of, self.choices))
+
+    def bounds(self, name: str) -> tuple[int, int | None]:
+        """The range that comparisons with numbers leave to a free dim."""
+
+        def under(guards: list[Expr]) -> tuple[int, float]:
+            low, high = 0, math.inf
+            for guard in guards:
+                match guard:
+                    case (kind, int(number), ("size", *axis)):
+                        kind = _MIRRORED.get(kind, kind)
+                    case (kind, ("size", *axis), int(number)):
+                        pass
+                    case _:
+                        continue
+                if self.names.get((axis[0], axis[1])) == name:
+                    low = max(low, {"ge": number, "gt": number + 1, "eq": number}.get(kind, 0))
+                    high = min(high, {"le": number, "lt": number - 1, "eq": number}.get(kind, math.inf))
+            return low, high
+
+        lows, highs = zip(*(under([*self.common, *choice]) for choice in self.choices), strict=True)
+        return min(lows), None if max(highs) == math.inf else int(max(highs))

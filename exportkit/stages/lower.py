@@ -12,7 +12,7 @@ from exportkit import _torch
 from exportkit._infra.console import progress, without_collections
 from exportkit._infra.version import VERSION
 from exportkit.artifact import tensor_files
-from exportkit.artifact.manifest import FORMAT, FileRecord, Manifest, MethodRecord, method_path
+from exportkit.artifact.manifest import FORMAT, Manifest, MethodRecord, method_path, records_of
 from exportkit.errors import ExportError, LowerError, brief
 from exportkit.extension.backend import Backend, Lowered
 from exportkit.graph.program import Program, operator_name
@@ -59,6 +59,7 @@ def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files
     methods = {}
     for name, method in program.methods.items():
         methods[name] = MethodRecord(natives[name].name, method.signature, limits := results[natives[name]].limits)
+        methods[name].side_files = [side.name for side in results[natives[name]].side_files]
         if limits:
             ranges = ", ".join(f"{low} <= {dim} <= {high}" for dim, (low, high) in limits.items())
             notes.append(Note("shapes", f"{name} is built for {ranges}"))
@@ -72,7 +73,7 @@ def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files
             **backend.versions(),
             **first.versions,
         },
-        files={file.name: FileRecord.of(file) for file in filter(None, [*files, state])},
+        files=records_of(filter(None, [*files, state])),
         methods=methods,
         report=Report(backend.name),
         state=state.name if state else None,

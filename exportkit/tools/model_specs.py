@@ -1,11 +1,11 @@
-"""Models by name: `package.module:factory`, `file.py:factory`, `torchvision:NAME`, `timm:NAME` or `hf:ID`."""
+"""Models by name: `package.module:factory`, `file.py:factory`, or an adapter's `PREFIX:NAME`."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import importlib.util
-import inspect
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,55 +13,48 @@ from pathlib import Path
 from typing import Any
 
 from exportkit.errors import ExportError, InputError, brief, suggestion
+from exportkit.extension.adapter import Adapter
+from exportkit.extension.registry import find_adapter, installed_adapters
 from exportkit.tools.input_specs import existing_path
-
-LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "hf": "transformers"}
 
 
 @dataclass(frozen=True)
 class Source:
-    home: str  # a key of LIBRARIES, a module's name, or the absolute path of a file
+    """A model's name, taken apart."""
+
+    home: str  # an adapter's prefix, a module's name, or the absolute path of a file
     name: str
     folder: Path  # where modules and local models are looked for first
+
+    @property
+    def adapter(self) -> Adapter | None:
+        found = find_adapter(self.home) if self.home in installed_adapters() else None
+        return found if found and found.prefix == self.home else None
+
+    @property
+    def local_model(self) -> Path | None:
+        """The folder of a saved model, if a prefix is followed by one."""
+        place = self.folder / self.name
+        return place if self.home in installed_adapters() and os.path.isfile(place / "config.json") else None
 
 
 def parse(text: str, folder: Path = Path()) -> Source:
     library, _, rest = text.strip().partition(":")
-    home, _, name = (library, "", rest) if library in LIBRARIES else text.strip().rpartition(":")
+    home, _, name = (library, "", rest) if library in installed_adapters() else text.strip().rpartition(":")
     home, name = home.strip(), name.strip()
     if not (home and name):
-        fix = "write file.py:factory, package.module:factory, torchvision:NAME, timm:NAME or hf:ID."
+        fix = (
+            "write file.py:factory, package.module:factory, or PREFIX:NAME with a prefix that `exportkit doctor` lists."
+        )
         raise InputError(f"{text!r} does not name a model.", fix=fix)
     return Source(str(existing_path(home, folder)) if home.endswith(".py") else home, name, folder.absolute())
 
 
-def _library(name: str) -> Any:
-    if not importlib.util.find_spec(name):
-        raise InputError(f"{name} is not installed: pip install {name}")
-    return importlib.import_module(name)
-
-
-def _from_library(source: Source, init: dict[str, Any], pretrained: bool) -> Any:
-    library = _library(LIBRARIES[source.home])
+def _from_adapter(adapter: Adapter, source: Source, init: dict[str, Any], pretrained: bool) -> Any:
+    if fix := adapter.missing():
+        raise InputError(f"{source.home}: models cannot be built here yet: {fix}")
     pretrained = init.pop("pretrained", pretrained)
-    if source.home == "timm":
-        if ":" not in source.name and not library.is_model(source.name):
-            raise InputError(f"timm has no model {source.name!r}.", fix=suggestion(source.name, library.list_models()))
-        return library.create_model(source.name, pretrained=pretrained, **init)
-    if source.home == "torchvision":
-        if source.name not in (known := library.models.list_models()):
-            raise InputError(f"torchvision has no model {source.name!r}.", fix=suggestion(source.name, known))
-        builder = library.models.get_model_builder(source.name)
-        defaults = {"weights": "DEFAULT" if pretrained else None}
-        defaults |= {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
-        return builder(**defaults | init)
-    local = source.folder / source.name
-    place = str(local) if local.is_dir() else source.name
-    config = library.AutoConfig.from_pretrained(place, **init)
-    architecture = getattr(library, (config.architectures or ["AutoModel"])[0], library.AutoModel)
-    if pretrained:
-        return architecture.from_pretrained(place, config=config)
-    return architecture.from_config(config) if architecture is library.AutoModel else architecture(config)
+    return adapter.build(str(source.local_model or source.name), init, pretrained)
 
 
 def _module(source: Source) -> Any:
@@ -84,8 +77,8 @@ def build(source: Source, init: Mapping[str, Any], pretrained: bool) -> Any:
     from exportkit._infra.source_lines import line_of_error
 
     try:
-        if source.home in LIBRARIES:
-            return _from_library(source, dict(init), pretrained)
+        if adapter := source.adapter:
+            return _from_adapter(adapter, source, dict(init), pretrained)
         module = _module(source)
         if not hasattr(module, first := source.name.partition(".")[0]):
             public = [name for name in vars(module) if not name.startswith("_")]

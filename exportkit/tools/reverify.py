@@ -31,7 +31,8 @@ from exportkit.eager.tf32 import full_float32
 from exportkit.eager.view import inference
 from exportkit.errors import ArtifactError, VerifyError, brief
 from exportkit.extension.backend import Backend, checked_options
-from exportkit.extension.registry import find_backend
+from exportkit.extension.devices import device_named
+from exportkit.extension.registry import can_rebuild, find_backend
 from exportkit.graph.program import Program
 from exportkit.reporting.report import Check, Report, Status
 from exportkit.stages.precision import apply_precision
@@ -57,7 +58,7 @@ class _Live:
 
     def __init__(self, model: Any, manifest: Manifest, name: str, inputs: list[torch.Tensor]) -> None:
         self._manifest, signature = manifest, manifest.methods[name].signature
-        named = trees.builder(signature.arguments)(iter(inputs), inputs)
+        named = trees.builder(signature.arguments, can_rebuild)(iter(inputs), inputs)
         leading = [named.pop(key) for key in signature.positional[: _leading(signature.positional, named)]]
         calls: Any = {"examples": [Call(*leading, **named)]}
         request = Request(model, **calls if name == "forward" else {"methods": {name: calls["examples"]}})
@@ -87,11 +88,13 @@ class _Live:
         replica.reset()
         with _torch.Seeded() if any(self.probe.random) else nullcontext():
             got = [output.cpu() for output in replica.run(self.probe.name, self.probe.calls[0])]
-        segments = Segments(lowered, Lowering(backend, checked_options(backend, None), replica.device).open)
+        segments = Segments(
+            lowered, Lowering(backend, checked_options(backend, None), device_named(replica.label, backend)).open
+        )
         accuracy = policy(self._manifest.precision, options.tolerance, lowered)
         verdict = accuracy.judge(self.probe, self.probe.steady(got), segments)
         name = f"{self.probe.name}: probe {number}"
-        return Check(name, str(replica.device), verdict.status, verdict.detail, verdict.error)
+        return Check(name, replica.label, verdict.status, verdict.detail, verdict.error)
 
 
 def _leading(positional: list[str], named: dict[str, Any]) -> int:

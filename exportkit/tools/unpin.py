@@ -244,7 +244,7 @@ def unpin(source: PathLike, destination: PathLike, inputs: Any = None) -> Report
                 ]
         with store.staging(new, is_torchscript) as staged:
             with staged.open("wb") as file:
-                _torch.save_script(module, file, _extra_files=extra)
+                _torch.save_script(module, file, extra)
             _refuse_leftovers(staged)
             if calls:
                 _check(old, staged, calls, report)

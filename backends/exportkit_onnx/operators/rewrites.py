@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from exportkit.plugin import Guard
 from exportkit_onnx.registry import rewrites
 
 _LONGEST = 1 << 24
@@ -25,7 +26,7 @@ def _at_most(length: Any) -> int:
     if isinstance(length, int):
         return length
     fits = torch.scalar_tensor(length, dtype=torch.int64) <= _LONGEST
-    torch.ops.aten._assert_async.msg(fits, "exportkit: valid only for searches and scans of up to 2**24 values")
+    torch.ops.aten._assert_async.msg(fits, Guard("size", "searches and scans of up to 2**24 values").message)
     return _LONGEST
 
 

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +131,11 @@ def _control_flow(func: Any, args: Any) -> Any:
     return tuple(carried)
 
 
+def _without_fusion() -> Any:
+    """TorchScript, where torch still has it, would fuse operators into kernels for the device that is pretended."""
+    return getattr(getattr(torch, "jit", None), "optimized_execution", nullcontext)(False)
+
+
 @torch.inference_mode()  # operators then arrive whole, before torch picks CUDA kernels for their parts
 def _serve(request: dict[str, Any]) -> None:
     device = torch.device(request["device"])
@@ -137,14 +143,15 @@ def _serve(request: dict[str, Any]) -> None:
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return Placed(tensor.detach(), device)
 
-    runner = find_backend(request["backend"]).load_placed(Path(request["file"]), place)
+    backend = find_backend(request["backend"])
+    runner = backend.load_placed(Path(request["file"]), place)
     answers: list[Any] = []
     for method, arguments in torch.load(request["exchange"], weights_only=True):
         torch.default_generator.manual_seed(0)
         inputs = _torch.tree_map_only(torch.Tensor, place, arguments)
         try:
-            with torch.jit.optimized_execution(False), Simulator(device) as simulator:
-                simulator.constants_follow = request["backend"] == "torchscript"
+            with _without_fusion(), Simulator(device) as simulator:
+                simulator.constants_follow = backend.constants_follow_device
                 results = trees.tensors_of(runner(method, inputs))
             for index, result in enumerate(results):
                 if (found := simulator.device_of(result)) != device and (result.ndim or isinstance(result, Placed)):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch.fx import Node
 
 from exportkit import _torch
 from exportkit.calls import trees
+from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.signature import Signature, TensorSpec
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
+from exportkit.graph.guards import Guard
 from exportkit.graph.program import Method, graphs_in
 from exportkit.shapes import conditions, search
 from exportkit.shapes.conditions import Axis, Expr
@@ -139,7 +141,7 @@ def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.
 
     def require(condition: Expr, text: str) -> None:
         if isinstance(test := emit_condition(scope.graph, condition, inputs, made), Node):
-            message = f"exportkit: valid only for {text}"
+            message = Guard("size", text).message
             emit(scope.graph, None, aten._assert_scalar.default, test, message, val=None).meta["guard"] = condition
 
     for index, port in enumerate(signature.inputs):
@@ -176,4 +178,6 @@ def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.
     }
     dims |= {str(fakes[index].shape[dim]): name for (index, dim), name in valid.names.items()}
     examples = [valid.by_name(sizes) for sizes in (variant.sizes, *map(sizes_of, explorer.entry.examples))]
-    return Method(graph, signature, dims, examples, functools.partial(valid.resize, variant.sizes))
+    bounds = {name: valid.bounds(name) for name in valid.names.values()}
+    roles = {name: role for axis, name in valid.names.items() if (role := explorer.free.names[axis]) in get_args(Role)}
+    return Method(graph, signature, dims, examples, functools.partial(valid.resize, variant.sizes), bounds, roles)

@@ -14,6 +14,7 @@ from exportkit import _torch
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import aten, cast, emit, emit_condition
 from exportkit.graph.functionalize import without_mutation
+from exportkit.graph.guards import Guard
 from exportkit.graph.markers import NAMED_SIZE
 from exportkit.graph.program import branch, describe, line_of, loop, outputs_of
 from exportkit.shapes import conditions
@@ -196,7 +197,9 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
                 except KeyError:  # about strides or offsets, which a file does not share
                     continue
                 if isinstance(test := emit_condition(graph, condition, sources, made), Node):
-                    message = f"exportkit: this input breaks an assumption about a size inside the model: {expr}"
+                    message = Guard(
+                        "value", f"this input breaks an assumption about a size inside the model: {expr}"
+                    ).message
                     emit(graph, None, aten._assert_scalar.default, test, message, val=None)
         # As early as can be, so that a check fails before the operator that relies on it.
         for node in [node for node in graph.nodes if last < node < end] if assumed else ():

@@ -15,6 +15,7 @@ import torch
 
 from exportkit.calls.examples import BoundMethod
 from exportkit.eager.recording import same_terms
+from exportkit.eager.rejections import is_rejection
 from exportkit.eager.snapshot import Change, WriteGuard, leaves_of
 from exportkit.eager.view import Variation, View
 from exportkit.errors import CaptureError, listing
@@ -120,8 +121,8 @@ class _State:
         before = self.view.snapshot()
         try:
             return not same_terms(self._call(*call), terms)
-        except Exception:  # the model has no answer there
-            return False
+        except Exception as error:
+            return not is_rejection(error)  # where the model has no answer, the file's is not wrong
         finally:
             before.restore()
 

@@ -9,6 +9,7 @@ from torch import nn
 from exportkit.calls.examples import BoundMethod
 from exportkit.eager import wrappers
 from exportkit.eager.recording import same_terms
+from exportkit.eager.rejections import is_rejection
 from exportkit.eager.view import Variation, View
 from exportkit.errors import PrepareError, listing
 
@@ -27,8 +28,10 @@ def _matter(view: View, entries: Sequence[BoundMethod], modules: Sequence[nn.Mod
         try:
             with view.eager():
                 as_given = view.record(entry, example, Variation(edit_model=train))
-        except Exception:  # it cannot have been meant to run so
-            continue
+        except Exception as error:
+            if is_rejection(error):  # it cannot have been meant to run so
+                continue
+            return True
         if not same_terms(as_eval, as_given):
             return True
     return False

@@ -11,17 +11,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from exportkit import _torch
 from exportkit._infra.console import log, progress
 from exportkit._infra.source_lines import line_of_error
 from exportkit.calls import dynamic_shapes, trees
+from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.examples import BoundMethod, Call, as_call, bind
 from exportkit.eager import shards, wrappers
 from exportkit.eager.original import run_original
 from exportkit.eager.redirect import HOST
 from exportkit.eager.view import View
 from exportkit.errors import ExportError, InputError, PrepareError, brief, suggestion
+from exportkit.extension.registry import active_adapters
 from exportkit.stages.prepare import modes
-from exportkit.stages.prepare.default_examples import ZEROS_BY_DEFAULT, declared_example
+from exportkit.stages.prepare.default_examples import default_example, zeros_by_default
 from exportkit.stages.prepare.ranks import Ranks
 
 _ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods")
@@ -82,13 +85,22 @@ def _is_preprocessed(args: Any, signature: inspect.Signature) -> bool:
     return special and any(key in signature.parameters for key in args)
 
 
-def _refuse_generation(model: nn.Module, attribute: str) -> None:
-    method = wrappers.find_method(model, attribute)
-    if attribute == "generate" and getattr(method, "__module__", "").startswith("transformers."):
-        raise InputError(
-            "transformers' generate() is a search written in Python, which a file cannot hold.",
-            fix="export the model itself with its cache, and loop over it; see 'Decoders with a cache' in the docs.",
-        )
+def _not_a_module(model: Any) -> InputError:
+    message = f"The model must be a torch.nn.Module, not {type(model).__name__}."
+    if isinstance(model, Mapping):
+        return InputError(message, fix="load it into the model with exportkit.load_weights.")
+    declared = next(filter(None, (adapter.components(model) for adapter in active_adapters())), None)
+    inside = declared or {
+        name: part for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)
+    }
+    calls = "".join(
+        f"\n  exportkit.export(it.{name}, example)  # {type(part).__name__}" for name, part in inside.items()
+    )
+    return InputError(message, fix=f"export each network inside it:{calls}" if inside else "wrap it in one.")
+
+
+def _dim_roles(path: str, tensor: torch.Tensor) -> dict[int, Role]:
+    return {dim: role for adapter in active_adapters() for dim, role in adapter.dim_roles(path, tensor).items()}
 
 
 def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
@@ -102,9 +114,8 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
         attribute = next(names, str(model.__name__))
         model = model.__self__
     if not isinstance(model, nn.Module):
-        hint = "load it into the model with exportkit.load_weights" if isinstance(model, Mapping) else "wrap it in one"
-        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.", fix=f"{hint}.")
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in wrappers.layers(model)):
+        raise _not_a_module(model)
+    if any(map(_torch.is_scripted, wrappers.layers(model))):
         raise InputError(
             "The model is already TorchScript, and its Python source is needed.",
             fix="to free a traced file from its device, use exportkit.unpin(source, destination).",
@@ -127,7 +138,7 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
     elif request.examples is not None:
         wanted["forward"] = attribute, _calls(request.examples, "examples")
     elif not request.methods:
-        wanted["forward"] = attribute, [stored or declared_example(model)]
+        wanted["forward"] = attribute, [stored or default_example(model)]
     for name, examples in (request.methods or {}).items():
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or name in (
             *wanted,
@@ -136,11 +147,12 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
             raise InputError(f"{name!r} cannot be a method's name here: it is given twice, reserved or no identifier.")
         wanted[name] = name, _calls(examples, f"methods[{name!r}]")
 
-    for at, _ in wanted.values():
-        _refuse_generation(model, at)
+    *_, core = wrappers.layers(model)
+    for adapter in active_adapters():
+        for at, given in wanted.values():
+            given[:] = [adapter.normalize_call(core, at, call) for call in given]
     if hasattr(shapes, "dynamic_shapes"):  # torch.export.ShapesCollection or AdditionalInputs
         first = next(iter(wanted.values()))[1][0]
-        *_, core = wrappers.layers(model)
         shapes = shapes.dynamic_shapes(core, first.args, first.kwargs)
     return model, wanted, shapes
 
@@ -166,7 +178,7 @@ def _counters(view: View, entry: BoundMethod) -> set[Any]:
 def _free_dims(entry: BoundMethod, request: Request, wanted: Wanted, shapes: Any) -> dynamic_shapes.FreeDims:
     by_method = request.methods and isinstance(shapes, Mapping) and shapes.keys() <= wanted.keys()
     own = shapes.get(entry.name) if by_method else shapes
-    return dynamic_shapes.default_dims(entry) if own is None else dynamic_shapes.requested_dims(entry, own)
+    return dynamic_shapes.default_dims(entry, _dim_roles) if own is None else dynamic_shapes.requested_dims(entry, own)
 
 
 def _view(model: nn.Module, request: Request, entries: Sequence[BoundMethod], gathered: shards.Gathered) -> View:
@@ -201,7 +213,7 @@ def _view(model: nn.Module, request: Request, entries: Sequence[BoundMethod], ga
 
 def _prepared(request: Request, view: View, entries: list[BoundMethod], wanted: Wanted, shapes: Any) -> Prepared:
     if all(given is None for given in (request.args, request.kwargs, request.examples, request.methods)):
-        entries[0].zeros = {key: like for key, like in ZEROS_BY_DEFAULT.items() if {key, like} <= {*entries[0].order}}
+        entries[0].zeros = zeros_by_default(entries[0].order)
     free = {entry.name: _free_dims(entry, request, wanted, shapes) for entry in entries}
     return Prepared(view, entries, free, request.modes)
 

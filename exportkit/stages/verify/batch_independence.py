@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from exportkit._infra.console import log
 from exportkit.artifact.replica import Replica
 from exportkit.checking.accuracy import Accuracy
 from exportkit.checking.probe import Probe
@@ -62,5 +63,6 @@ def why_not_splittable(
         ]
         joined = [torch.cat(parts).cpu() for parts in zip(*halves, strict=True)]
     except Exception:
+        log.debug("running a batch in two parts", exc_info=True)
         return _NOT_BY_ROW
     return "its rows depend on each other" if accuracy.judge(probe, joined).status == "failed" else None

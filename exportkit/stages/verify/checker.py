@@ -22,10 +22,11 @@ from exportkit.checking.devices import is_out_of_memory
 from exportkit.checking.fake_gpu import client
 from exportkit.checking.probe import Probe
 from exportkit.checking.segments import Segments
-from exportkit.errors import brief
+from exportkit.errors import InputError, brief
 from exportkit.extension.backend import Backend
 from exportkit.graph import interpreter
 from exportkit.graph.edit import is_random
+from exportkit.graph.guards import Guard
 from exportkit.graph.program import Program, operator_name
 from exportkit.reporting.report import Check
 
@@ -94,7 +95,7 @@ class Checker:
         try:
             interpreter.run(self.program.methods[probe.entry.name].graph, self.program.weights, probe.calls[0])
         except Exception as error:
-            return str(error).partition("exportkit: ")[2] or None
+            return guard.reason if (guard := Guard.find(error)) else None
         return None
 
     def _lacks_kernel(self, probe: Probe, device: torch.device) -> str | None:
@@ -115,6 +116,16 @@ class Checker:
                 interpreter.run(graph, self.program.weights, probe.first_inputs(self.program), None, step, device)
         return next(iter(failed), None)
 
+    def _on_refusal(self, probe: Probe, error: Exception) -> Verdict:
+        """Raising is right beyond the valid sizes, but only a guard's error shows that the file would always do so."""
+        if probe.must_run and self.within_limits(probe):
+            if reason := self._limit_of_the_graph(probe):
+                return Verdict("not run", f"the file refuses it: {reason}")
+            return Verdict("failed", f"the file raises {brief(error)}")
+        if Guard.find(error) or isinstance(error, InputError):
+            return Verdict("passed", "refused, as the file is not valid for these sizes")
+        return Verdict("not run", f"these sizes are not valid, and the file raises {brief(error)}")
+
     def on_device(self, replica: Replica, probes: Sequence[Probe], label: str, segments: Segments) -> list[Passed]:
         """All calls come before all comparisons, so a result that a later call overwrites is caught."""
         results = []
@@ -132,16 +143,9 @@ class Checker:
                     self.note(Check("all", label, "not run", f"the model's {name} does not run there"))
                     self.needs_cpu = name
                     return []
-                elif not self.within_limits(probe):
-                    self.note(Check(probe.name, label, "passed", "refused, as the file was built for other sizes"))
-                elif probe.must_run and (reason := self._limit_of_the_graph(probe)):
-                    self.note(Check(probe.name, label, "not run", f"the file refuses it: {reason}"))
-                elif probe.must_run:
-                    self.note(
-                        Check(probe.name, label, "failed", f"the file raises {brief(error)}"), probe, replica.device
-                    )
                 else:
-                    self.note(Check(probe.name, label, "passed", "refused, as these sizes are not valid"))
+                    verdict = self._on_refusal(probe, error)
+                    self.note(Check(probe.name, label, verdict.status, verdict.detail), probe, replica.device)
         passed = []
         for probe, got in results:
             if self.failures:

@@ -23,6 +23,7 @@ from exportkit.checking.fake_gpu import client
 from exportkit.checking.probe import Probe
 from exportkit.checking.scales import real, typical
 from exportkit.extension.backend import Backend
+from exportkit.extension.devices import Device, tensor_device
 from exportkit.graph import interpreter, subprograms
 from exportkit.graph.program import Program, line_of, module_of, operator_name
 from exportkit.reporting.fault import Fault
@@ -50,7 +51,7 @@ class Lowering:
 
     backend: Backend
     options: Any
-    device: torch.device
+    device: Device
 
     def open(self, program: Program) -> Callable[[Tensors], Tensors]:
         folder = tempfile.TemporaryDirectory(prefix="exportkit-")
@@ -62,7 +63,9 @@ class Lowering:
 
     def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
         runner = open_native(self.backend, path, self.device, {})
-        return lambda inputs: [y.cpu() for y in runner("forward", [x.to(self.device, copy=True) for x in inputs])]
+        return lambda inputs: [
+            y.cpu() for y in runner("forward", [x.to(tensor_device(self.device), copy=True) for x in inputs])
+        ]
 
     def is_wrong(self, program: Program, inputs: Tensors) -> bool:
         want = interpreter.run(program.methods["forward"].graph, program.weights, inputs)

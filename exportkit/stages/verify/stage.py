@@ -22,6 +22,7 @@ from exportkit.eager.redirect import HOST
 from exportkit.eager.tf32 import full_float32
 from exportkit.errors import ArtifactError, VerifyError, listing
 from exportkit.extension.backend import checked_options
+from exportkit.extension.devices import Device
 from exportkit.reporting.report import Check, LayerError, Note, Report
 from exportkit.stages.lower import Files, lower
 from exportkit.stages.precision import apply_precision
@@ -74,7 +75,7 @@ class _CrossCheck:
         if self.checker.failures:
             raise self.error(*explain_mismatch(self.reference.traced, self.checker, self.lowering))
 
-    def on_device(self, files: Files, device: torch.device, label: str) -> None:
+    def on_device(self, files: Files, device: Device, label: str) -> None:
         progress(f"checking on {label}")
         checker = self.checker
         try:

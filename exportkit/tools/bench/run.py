@@ -19,7 +19,7 @@ from exportkit.checking.options import Verify
 from exportkit.errors import ExportError, InputError, LowerError, brief, suggestion
 from exportkit.extension.backend import Backend
 from exportkit.extension.devices import resolve_device
-from exportkit.extension.registry import find_backend, installed
+from exportkit.extension.registry import find_backend, loadable_backends
 from exportkit.pipeline import Target, build_or_recapture
 from exportkit.tools.bench.results import Benchmark, Measurement
 from exportkit.tools.bench.timing import latency
@@ -40,7 +40,7 @@ class BenchmarkRun:
             list(given) if isinstance(given, (list, tuple)) else [given] * (given is not None)
             for given in (backends, precisions, options)
         )
-        chosen = [find_backend(backend) for backend in backends or installed()]
+        chosen = list(map(find_backend, backends) if backends else loadable_backends())
         for name in (name for name in precisions if name not in (None, *DTYPES)):
             raise InputError(f"{name!r} is not a precision.", fix=suggestion(str(name), DTYPES))
         for given in (given for given in options if not any(type(given) is one.options_type for one in chosen)):

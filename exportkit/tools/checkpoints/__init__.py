@@ -6,10 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
-from exportkit.eager import shards
+from exportkit.eager import shards, wrappers
 from exportkit.errors import CheckpointError, listing
+from exportkit.extension.registry import active_adapters
 from exportkit.tools.checkpoints import formats, loading, matching
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,5 +45,18 @@ def load_weights(
         raise CheckpointError(
             f"These tensors of the model have no memory yet: {listing(empty)}.", fix="create them first."
         )
-    loading.load(model, slots, matching.match(slots, content, None if key is None else str(key)))
+    try:
+        pairs = matching.match(slots, content, None if key is None else str(key))
+    except CheckpointError:
+        if key is not None or not (converted := _converted(model, content)):
+            raise
+        pairs = matching.match(slots, converted, None)
+    loading.load(model, slots, pairs)
     return model
+
+
+def _converted(model: nn.Module, content: Any) -> Mapping[str, Any] | None:
+    *_, core = wrappers.layers(model)
+    if not (isinstance(content, Mapping) and all(isinstance(value, Tensor) for value in content.values())):
+        return None
+    return next(filter(None, (adapter.convert_checkpoint(core, content) for adapter in active_adapters())), None)

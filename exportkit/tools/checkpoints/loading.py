@@ -14,7 +14,7 @@ from exportkit._infra.source_lines import line_of_error
 from exportkit.eager import wrappers
 from exportkit.eager.snapshot import Snapshot
 from exportkit.errors import CheckpointError, brief, listing
-from exportkit.tools.checkpoints.matching import WRAPPER_NAMES, Item, Slot
+from exportkit.tools.checkpoints.matching import Item, Slot
 
 _MAX_ROUNDING = 0.01  # relative; bfloat16 rounds by a quarter of that
 
@@ -52,7 +52,7 @@ def _check_casts(pairs: Mapping[Slot, Item]) -> None:
 
 
 def _without_wrappers(path: str) -> tuple[str, ...]:
-    return tuple(part for part in path.split(".") if part and part not in WRAPPER_NAMES)
+    return tuple(part for part in path.split(".") if part and part not in wrappers.child_names())
 
 
 def _versions(model: nn.Module, pairs: Mapping[Slot, Item]) -> dict[str, Any]:

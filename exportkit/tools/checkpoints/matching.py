@@ -17,7 +17,6 @@ from exportkit.errors import CheckpointError, listing
 from exportkit.tools.checkpoints.unpickling import Inert
 
 MAX_DEPTH = 16
-WRAPPER_NAMES = {kind.child for kind in wrappers.KINDS}
 _BOOKKEEPING = ("num_batches_tracked", "n_averaged")  # may be missing or extra: no result depends on them
 _EXTRA_STATE = "_extra_state"
 
@@ -34,7 +33,7 @@ class Key:
         *folders, leaf = name.split(".")
         parts, modules = [], [0]
         for part in folders:
-            if part in WRAPPER_NAMES:
+            if part in wrappers.child_names():
                 modules[-1] += part == "module"
             else:
                 parts.append(part)
@@ -132,7 +131,7 @@ def _candidates(slots: Sequence[Slot], items: Sequence[Item], skipped: int | Non
 def _spelled(name: str, count: int) -> str:
     """The start of `name` that holds `count` segments other than wrappers'."""
     parts = name.split(".")
-    ends = [index + 1 for index, part in enumerate(parts) if part not in WRAPPER_NAMES]
+    ends = [index + 1 for index, part in enumerate(parts) if part not in wrappers.child_names()]
     return ".".join(parts[: ends[count - 1]]) if count else ""
 
 

@@ -17,8 +17,7 @@ from torch.fx import Node, map_arg
 from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
-from exportkit._infra import source_lines
-from exportkit._infra.patching import patched
+from exportkit._infra import patches, source_lines
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
 from exportkit.errors import CaptureError
@@ -166,7 +165,11 @@ class BoolInterceptor(TorchFunctionMode):
             # Patched, since function modes are off inside torch.nn.functional.
             return self._truth_of(tensor) if _torch.is_tracing_here() else plain(tensor)
 
-        with patched(torch.SymBool, "__bool__", truth), patched(torch.Tensor, "__bool__", tensor_truth), self:
+        with (
+            patches.BOOL_TESTS.on(torch.SymBool, "__bool__", truth),
+            patches.BOOL_TESTS.on(torch.Tensor, "__bool__", tensor_truth),
+            self,
+        ):
             yield
 
 

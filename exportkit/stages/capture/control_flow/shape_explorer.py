@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from exportkit._infra.console import log
 from exportkit.calls.dynamic_shapes import FreeDims
 from exportkit.calls.results import flat_results
 from exportkit.checking import compare
 from exportkit.checking.random_outputs import random_outputs
-from exportkit.errors import CaptureError, ExportError, brief
+from exportkit.eager.rejections import is_rejection
+from exportkit.errors import CaptureError, ExportError
 from exportkit.graph import interpreter
 from exportkit.graph.edit import remove_dead_nodes
 from exportkit.graph.work import work_of
@@ -136,8 +136,7 @@ class ShapeExplorer:
                 self.tracer.view.run(self.entry, search.resized(self._example, sizes))
                 self._accepted[key] = True
             except Exception as error:
-                log.debug("the model rejects sizes %s: %s", key, brief(error))
-                self._accepted[key] = False
+                self._accepted[key] = not is_rejection(error)  # without the memory to run it, the trace finds out
         return self._accepted[key]
 
     def is_cheap(self, sizes: dict[Axis, int]) -> bool:

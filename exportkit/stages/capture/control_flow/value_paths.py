@@ -10,6 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from exportkit.errors import CaptureError
 from exportkit.graph.edit import aten, emit, holds_tensor, unpack
+from exportkit.graph.guards import Guard
 from exportkit.graph.program import branch, copy_graph, loop
 from exportkit.stages.capture.control_flow.bool_interceptor import MARKER, TooManyPaths
 from exportkit.stages.capture.trace import Trace
@@ -189,7 +190,7 @@ def emit_tree(scope: Scope, tree: Tree, state: dict[str, Any], index: int = 0) -
         return emit_branch(scope, _test(scope, markers[index], True, trace, names), arms, line)
     ((answer, rest),) = tree.answers.items()
     if tree.repeats_on is None:
-        message = f"exportkit: the model rejects this input ({line.short if line else 'in torch'})"
+        message = Guard("value", f"the model rejects this input ({line.short if line else 'in torch'})").message
         emit(
             scope.graph,
             markers[index],

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from exportkit._infra.patching import patched, substituted
+from exportkit._infra import patches as patches
+from exportkit._infra import patching
+from exportkit._infra.patching import Namespace as Namespace
+from exportkit._infra.patching import Swap as Swap
 from exportkit.eager import fast_path
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
+from exportkit.extension.registry import active_adapters
 from exportkit.stages.capture.repairs import (
     cond_and_while,
     hide_tracing,
@@ -16,8 +20,6 @@ from exportkit.stages.capture.repairs import (
     numpy_calls,
     older_torch,
     recurrent,
-    torchvision_functions,
-    transformers_functions,
 )
 from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
@@ -29,8 +31,8 @@ from exportkit.stages.capture.repairs.size_loops import SizeLoops
 
 
 class Repairs:
-    def __init__(self, view: View, hide_tracing: bool) -> None:
-        self._hides_tracing = hide_tracing
+    def __init__(self, view: View, hides_tracing: bool) -> None:
+        self._hides_tracing = hides_tracing
         self._view, self._namespaces = view, view.namespaces
         self.lookups = Lookups()
         self._loops: SizeLoops | None = None
@@ -42,9 +44,10 @@ class Repairs:
 
     @property
     def notes(self) -> list[str]:
-        return ["numpy calls were captured as torch operators"] * self._numpy + [
-            "the model's eager code was captured, since its code for tracing computes something else"
-        ] * self._hides_tracing
+        notes = ["numpy calls were captured as torch operators"] if self._numpy else []
+        if self._hides_tracing:
+            notes.append("the model's eager code was captured, since its code for tracing computes something else")
+        return notes
 
     @contextmanager
     def applied(self, held: Snapshot) -> Iterator[None]:
@@ -54,8 +57,7 @@ class Repairs:
             *fast_path.substitutes(),
             *legacy.substitutes(),
             *recurrent.substitutes(),
-            *torchvision_functions.substitutes(),
-            *transformers_functions.substitutes(),
+            *(swap for one in active_adapters() for swap in one.trace_patches(self._view.model, self._hides_tracing)),
         ]
         swaps += hide_tracing.substitutes() if self._hides_tracing else []
         with ExitStack() as stack:
@@ -63,10 +65,9 @@ class Repairs:
                 stack.enter_context(older_torch.OlderTorch())
             if self._numpy:
                 swaps += numpy_calls.substitutes()
-                for swap in numpy_calls.protocol():
-                    stack.enter_context(patched(*swap))
+                stack.enter_context(patching.applied(numpy_calls.protocol()))
                 stack.enter_context(numpy_calls.TracedNumpy())
-            stack.enter_context(substituted(swaps, self._namespaces))
+            stack.enter_context(patching.applied(swaps, self._namespaces))
             for repair in (
                 legacy.LegacyMethods(),
                 recurrent.RecurrentLayers(),

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from exportkit import _torch
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 from exportkit._infra.source_lines import current_line
 from exportkit.errors import CaptureError
 
@@ -71,5 +73,5 @@ def while_loop(cond_fn: Callable[..., Any], body_fn: Callable[..., Any], carried
     return nest.unflatten(UNTIL(_flag(cond_fn(*nest.unflatten(results))), results, initial))
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
-    return [(torch, "cond", cond), (torch, "while_loop", while_loop)]
+def substitutes() -> list[Swap]:
+    return [patches.COND_AND_WHILE.swap(torch, function.__name__, function) for function in (cond, while_loop)]

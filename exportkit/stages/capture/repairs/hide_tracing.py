@@ -6,12 +6,12 @@ does not, the eager code is captured, with its tests on values as real branches.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 from exportkit._infra.source_lines import calling_frame, is_users
 
 
@@ -19,12 +19,8 @@ def _false_for_models(question: Callable[[], bool]) -> Callable[[], bool]:
     return lambda: not is_users(calling_frame().f_code.co_filename) and question()
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
-    questions = [
-        (torch.compiler, name, _false_for_models(getattr(torch.compiler, name)))
+def substitutes() -> list[Swap]:
+    return [
+        patches.HIDE_TRACING.swap(torch.compiler, name, _false_for_models(getattr(torch.compiler, name)))
         for name in ("is_compiling", "is_exporting")
-    ]
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("transformers.")]
-    return questions + [
-        (module, "is_tracing", lambda tensor=None: False) for module in modules if "is_tracing" in vars(module)
     ]

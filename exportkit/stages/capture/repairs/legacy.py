@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 from exportkit.eager.redirect import LEGACY_DTYPES, LegacyType, legacy_type
 
 
@@ -29,9 +31,10 @@ class LegacyMethods(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
+def substitutes() -> list[Swap]:
     types = [
         (torch, f"{name}Tensor", legacy_type(f"torch.{name}Tensor", dtype)) for name, dtype in LEGACY_DTYPES.items()
     ]
     engine = {"_execution_engine": vars(torch.autograd.Variable).get("_execution_engine")}
-    return [*types, (torch.autograd, "Variable", _Variable("Variable", (), engine))]
+    variable = torch.autograd, "Variable", _Variable("Variable", (), engine)
+    return [patches.LEGACY_CONSTRUCTORS.swap(*swap) for swap in (*types, variable)]

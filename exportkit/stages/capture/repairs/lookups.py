@@ -22,8 +22,7 @@ import torch
 from torch import nn
 
 from exportkit import _torch
-from exportkit._infra import source_lines
-from exportkit._infra.patching import patched
+from exportkit._infra import patches, source_lines
 from exportkit.eager.snapshot import Snapshot, holds, leaves_of
 from exportkit.stages.capture import python_state
 
@@ -172,8 +171,8 @@ class Lookups:
         plain_hash, plain_text = torch.SymInt.__hash__, torch.SymInt.__repr__
         try:
             with (
-                patched(torch.SymInt, "__hash__", lambda size: self._hash(size, plain_hash)),
-                patched(torch.SymInt, "__repr__", lambda size: self._text(size, plain_text)),
+                patches.SIZE_LOOKUPS.on(torch.SymInt, "__hash__", lambda size: self._hash(size, plain_hash)),
+                patches.SIZE_LOOKUPS.on(torch.SymInt, "__repr__", lambda size: self._text(size, plain_text)),
             ):
                 yield
         finally:

@@ -11,6 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 
 
 def _unwrapped(value: Any) -> Any:
@@ -45,7 +47,7 @@ class TracedNumpy(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
+def substitutes() -> list[Swap]:
     emulation = _torch.numpy_emulation()
 
     def to_torch(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,12 +68,20 @@ def substitutes() -> list[tuple[Any, str, Any]]:
         return convert
 
     return [
-        *((torch, name, to_torch(getattr(torch, name))) for name in ("from_numpy", "as_tensor", "tensor")),
-        *((np, name, to_numpy(name, getattr(np, name))) for name in ("asarray", "array", "ascontiguousarray")),
+        *(
+            patches.NUMPY_CALLS.swap(torch, name, to_torch(getattr(torch, name)))
+            for name in ("from_numpy", "as_tensor", "tensor")
+        ),
+        *(
+            patches.NUMPY_CALLS.swap(np, name, to_numpy(name, getattr(np, name)))
+            for name in ("asarray", "array", "ascontiguousarray")
+        ),
     ]
 
 
-def protocol() -> list[tuple[Any, str, Any]]:
+def protocol() -> list[Swap]:
     """What makes real numpy functions hand over to the emulation."""
     methods = {"__array_function__": _function, "__array_ufunc__": _ufunc, "__array__": _refuse}
-    return [(_torch.numpy_emulation().ndarray, name, method) for name, method in methods.items()]
+    return [
+        patches.NUMPY_PROTOCOL.swap(_torch.numpy_emulation().ndarray, name, method) for name, method in methods.items()
+    ]

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from exportkit import _torch
-from exportkit._infra import source_lines
-from exportkit._infra.patching import Namespace, bound, patched, substituted
+from exportkit._infra import patches, patching, source_lines
+from exportkit._infra.patching import Namespace
 
 
 def length(value: Any) -> Any:
@@ -113,18 +113,20 @@ class SymbolicNumbers:
         self._seen.clear()
         with ExitStack() as stack:
             for kind in (torch.SymInt, torch.SymFloat):  # what numpy.sqrt looks for on an object
-                stack.enter_context(patched(kind, "sqrt", _sqrt))
+                stack.enter_context(patches.SQUARE_ROOTS.on(kind, "sqrt", _sqrt))
             for cls, name in _CONVERSIONS:
                 if hasattr(cls, name):
-                    stack.enter_context(patched(cls, name, self._watched(getattr(cls, name))))
-            stack.enter_context(patched(torch.Tensor, "__iter__", self._watched(torch.Tensor.__iter__)))
+                    stack.enter_context(patches.SIZE_CONVERSIONS.on(cls, name, self._watched(getattr(cls, name))))
+            stack.enter_context(
+                patches.SIZE_CONVERSIONS.on(torch.Tensor, "__iter__", self._watched(torch.Tensor.__iter__))
+            )
             stack.enter_context(_Watcher(self._seen))
             if shadowed:
-                stack.enter_context(substituted([(math, "sqrt", _sqrt)], shadowed))
+                stack.enter_context(patching.applied([patches.SQUARE_ROOTS.swap(math, "sqrt", _sqrt)], shadowed))
             for namespace in [*self._models, *shadowed]:
                 for name in _SHADOWS if id(namespace) in self._shadowed else _ALWAYS:
                     if namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]:
-                        stack.enter_context(bound(namespace, name, _SHADOWS[name]))
+                        stack.enter_context(patches.NUMBER_BUILTINS.in_globals(namespace, name, _SHADOWS[name]))
             yield
 
 

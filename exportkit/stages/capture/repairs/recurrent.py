@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from exportkit._infra import patches
+from exportkit._infra.patching import Swap
 from exportkit.stages.capture.repairs.shadow_ops import SHADOW_OPS, add_shadow_op
 
 aten = torch.ops.aten
@@ -66,11 +68,12 @@ class RecurrentLayers(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
+def substitutes() -> list[Swap]:
     def unless_packed(check: Callable[..., None]) -> Callable[..., None]:
         """The check calls int() on the batch size."""
         return lambda self, x, hidden, batch_sizes: check(self, x, hidden, None) if batch_sizes is None else None
 
     return [
-        (cls, "check_forward_args", unless_packed(cls.check_forward_args)) for cls in (torch.nn.RNNBase, torch.nn.LSTM)
+        patches.RNN_CHECKS.swap(cls, "check_forward_args", unless_packed(cls.check_forward_args))
+        for cls in (torch.nn.RNNBase, torch.nn.LSTM)
     ]

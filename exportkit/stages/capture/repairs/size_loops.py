@@ -18,7 +18,8 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from exportkit import _torch
-from exportkit._infra.patching import Namespace, bound, patched
+from exportkit._infra import patches
+from exportkit._infra.patching import Namespace
 from exportkit.eager.snapshot import holds
 from exportkit.eager.view import View
 from exportkit.stages.capture.repairs import python_numbers
@@ -166,12 +167,12 @@ class SizeLoops(TorchFunctionMode):
     def applied(self, namespaces: Sequence[Namespace]) -> Iterator[None]:
         plain = Tensor.__iter__
         with ExitStack() as stack:
-            stack.enter_context(patched(Tensor, "__iter__", lambda t: iter(self._steps(t) or plain(t))))
+            stack.enter_context(patches.SIZE_LOOPS.on(Tensor, "__iter__", lambda t: iter(self._steps(t) or plain(t))))
             for namespace in namespaces:
                 for name, shadow in (("range", self._range), ("enumerate", self._enumerate), ("zip", self._zip)):
                     if namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]:
-                        stack.enter_context(bound(namespace, name, shadow))
+                        stack.enter_context(patches.SIZE_LOOPS.in_globals(namespace, name, shadow))
                 if getattr(namespace.get("len", len), "__module__", "") == "builtins":  # or its shadow
-                    stack.enter_context(bound(namespace, "len", self._len))
+                    stack.enter_context(patches.SIZE_LOOPS.in_globals(namespace, "len", self._len))
             stack.enter_context(self)
             yield

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from exportkit import _torch
-from exportkit.graph.markers import with_own_symbol
+from exportkit.plugin import Guard, Patch, Swap, example_value, with_own_symbol
+
+_DETECTION = "torchvision.models.detection"
+BATCHED_NMS = Patch(("torchvision.ops.boxes.batched_nms", "torchvision.ops.batched_nms"), "It loops over classes.")
+ROI_SCALES = Patch(("torchvision.ops.poolers._infer_scale",), "RoIAlign needs its scale as a constant.")
+IMAGE_BATCHES = Patch(
+    (f"{_DETECTION}.transform.GeneralizedRCNNTransform.batch_images",), "It would fix the images' sizes."
+)
+BOX_DECODING = Patch((f"{_DETECTION}._utils.BoxCoder.decode",), "Its test for no boxes would double the ways.")
+MASK_PASTING = Patch((f"{_DETECTION}.transform.paste_masks_in_image",), "It loops over detections.")
+KEYPOINTS = Patch((f"{_DETECTION}.roi_heads.heatmaps_to_keypoints",), "It loops over detections.")
 
 _SEPARATE_ABOVE = 4000  # coordinates; torchvision then runs each class on its own
 
@@ -22,16 +32,18 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     rounded = boxes + (idxs.to(boxes.dtype) * step)[:, None]
     exact = boxes.double() + (idxs.double() * step.double())[:, None]
     many = torch.scalar_tensor(boxes.numel(), dtype=torch.int64) > _SEPARATE_ABOVE
-    return torch.ops.torchvision.nms(torch.where(many, exact, rounded.double()), scores.double(), iou_threshold)
+    kept = torch.ops.torchvision.nms(torch.where(many, exact, rounded.double()), scores.double(), iou_threshold)
+    by_index = kept.sort().values  # the original then sorts the scores again, which orders ties in its own way
+    return torch.where(many, by_index[scores[by_index].sort(descending=True).indices], kept)
 
 
 def infer_scale(feature: Tensor, original_size: list[int]) -> float:
     """roi_align needs a constant. It is the example's, and other sizes are checked to give the same."""
     small, large = feature.shape[-2], original_size[0]
-    power = round(math.log2(_torch.example_value(small) / _torch.example_value(large)))
+    power = round(math.log2(example_value(small) / example_value(large)))
     ratio = torch.scalar_tensor(small, dtype=torch.float32) / torch.scalar_tensor(large, dtype=torch.float32)
     torch.ops.aten._assert_async.msg(
-        ratio.log2().round() == power, "exportkit: the image is too narrow for the feature pyramid"
+        ratio.log2().round() == power, Guard("value", "the image is too narrow for the feature pyramid").message
     )
     return 2.0**power
 
@@ -89,16 +101,21 @@ def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     return F.pad(points.float(), (0, 1), value=1.0), scores.float()
 
 
-def substitutes() -> list[tuple[Any, str, Any]]:
-    """For those modules of torchvision that the model has imported."""
-    transform = sys.modules.get("torchvision.models.detection.transform")
-    swaps = [
-        (sys.modules.get("torchvision.ops.boxes"), "batched_nms", batched_nms),
-        (sys.modules.get("torchvision.ops"), "batched_nms", batched_nms),
-        (sys.modules.get("torchvision.ops.poolers"), "_infer_scale", infer_scale),
-        (getattr(transform, "GeneralizedRCNNTransform", None), "batch_images", batch_images),
-        (getattr(sys.modules.get("torchvision.models.detection._utils"), "BoxCoder", None), "decode", decode),
-        (transform, "paste_masks_in_image", paste_masks_in_image),
-        (sys.modules.get("torchvision.models.detection.roi_heads"), "heatmaps_to_keypoints", heatmaps_to_keypoints),
-    ]
-    return [(owner, name, function) for owner, name, function in swaps if hasattr(owner, name)]
+def substitutes(model: torch.nn.Module) -> Iterator[Swap]:
+    """Private functions are replaced only for a model that uses them, so that a rename breaks no other."""
+    from torchvision import ops
+    from torchvision.models.detection import _utils, roi_heads, transform
+
+    def has(cls: type) -> bool:
+        return any(isinstance(module, cls) for module in torch.nn.Module.modules(model))
+
+    yield from (BATCHED_NMS.swap(owner, "batched_nms", batched_nms) for owner in (ops.boxes, ops))
+    if has(ops.MultiScaleRoIAlign):
+        yield ROI_SCALES.swap(ops.poolers, "_infer_scale", infer_scale)
+    if has(transform.GeneralizedRCNNTransform):
+        yield IMAGE_BATCHES.swap(transform.GeneralizedRCNNTransform, "batch_images", batch_images)
+        yield MASK_PASTING.swap(transform, "paste_masks_in_image", paste_masks_in_image)
+    if any(isinstance(vars(module).get("box_coder"), _utils.BoxCoder) for module in torch.nn.Module.modules(model)):
+        yield BOX_DECODING.swap(_utils.BoxCoder, "decode", decode)
+    if has(roi_heads.RoIHeads):
+        yield KEYPOINTS.swap(roi_heads, "heatmaps_to_keypoints", heatmaps_to_keypoints)

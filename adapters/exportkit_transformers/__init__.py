@@ -1,0 +1,78 @@
+"""The transformers adapter: models by name, default examples, caches and renamed checkpoints."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import importlib.util
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from exportkit.plugin import Adapter, Call, InputError, Role, Swap, log
+from exportkit.plugin import suggestion as suggestion
+from exportkit_transformers import examples, patches
+
+_GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
+
+
+class TransformersAdapter(Adapter):
+    """Serves `hf:ID`."""
+
+    prefix = "hf"
+    zeros_by_default: ClassVar[Mapping[str, str]] = {"token_type_ids": "input_ids"}
+
+    def missing(self) -> str | None:
+        return None if importlib.util.find_spec("transformers") else "pip install transformers"
+
+    def warm_up(self) -> None:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # they would fill the job's log
+        importlib.import_module("transformers.modeling_utils")
+
+    def build(self, name: str, init: dict[str, Any], pretrained: bool) -> nn.Module:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(name, **init)
+        architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        if pretrained:
+            return architecture.from_pretrained(name, config=config)
+        return architecture.from_config(config) if architecture is transformers.AutoModel else architecture(config)
+
+    def default_example(self, model: nn.Module) -> Any:
+        return examples.default_example(model)
+
+    def normalize_call(self, model: nn.Module, method: str, call: Call) -> Call:
+        if method == "generate" and getattr(getattr(model, method, None), "__module__", "").startswith("transformers."):
+            raise InputError(
+                "transformers' generate() is a search written in Python, which a file cannot hold.",
+                fix="export the model itself with its cache, and loop over it; see the docs on decoders.",
+            )
+        return call
+
+    def dim_roles(self, path: str, tensor: torch.Tensor) -> Mapping[int, Role]:
+        return {2: "past"} if tensor.ndim == 4 and _GROWING_CACHE.search(path) else {}
+
+    def trace_patches(self, model: nn.Module, hide_tracing: bool) -> Iterable[Swap]:
+        return patches.substitutes(model, hide_tracing)
+
+    def can_rebuild(self, cls: type) -> bool:
+        return cls.__module__.endswith(".cache_utils")
+
+    def convert_checkpoint(self, model: Any, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """`save_pretrained` renames and splits some weights, and only the library's own loader knows how."""
+        import transformers
+
+        if not isinstance(model, transformers.PreTrainedModel):
+            return None
+        settings = {"config": copy.deepcopy(model.config), "state_dict": dict(state), "dtype": "auto"}
+        settings["config"].dtype = None  # so that it follows the checkpoint, and no value is rounded
+        try:
+            loaded, faults = type(model).from_pretrained(None, output_loading_info=True, **settings)
+        except Exception:
+            log.debug("transformers cannot load the checkpoint either", exc_info=True)
+            return None
+        return None if any(faults.values()) else loaded.state_dict()

@@ -1,0 +1,79 @@
+"""What an adapter is: all that exportkit knows of one model library."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from exportkit._infra.patching import Swap
+    from exportkit.calls.dynamic_shapes import Role
+    from exportkit.calls.examples import Call
+
+
+@dataclass(frozen=True)
+class WrapperKind:
+    """A class of modules whose `forward` only arranges a call of one submodule, so that it can be bypassed."""
+
+    home: str  # the Python module that defines it
+    name: str
+    child: str  # the submodule's name
+
+    @property
+    def cls(self) -> Any:
+        """No model can hold the wrapper unless its module is imported, so nothing is imported here."""
+        return getattr(sys.modules.get(self.home), self.name, ())
+
+
+class Adapter:
+    """Register a subclass in the entry-point group `exportkit.adapters`. Every member is optional."""
+
+    prefix: ClassVar[str | None] = None  # of the names that `build` takes; an entry point must have this name too
+    wrapper_kinds: ClassVar[tuple[WrapperKind, ...]] = ()
+    operator_modules: ClassVar[tuple[str, ...]] = ()  # whose import registers operators that a file may need
+    machinery: ClassVar[tuple[str, ...]] = ()  # packages whose objects a model may hold, but that are not its state
+    # Arguments of a default example that a caller may leave out, and the one whose shape their zeros then take.
+    zeros_by_default: ClassVar[Mapping[str, str]] = {}
+
+    def build(self, name: str, init: dict[str, Any], pretrained: bool) -> nn.Module:
+        """The model that `PREFIX:name` stands for."""
+        raise NotImplementedError
+
+    def missing(self) -> str | None:
+        """What to install before `build` can be used here, if anything."""
+        return None
+
+    def warm_up(self) -> None:
+        """Import what `build` needs, in a batch worker that will fork. It must start no thread."""
+
+    def default_example(self, model: nn.Module) -> Any:
+        """An example call for a model of this library, without its wrappers. None for any other model."""
+        return None
+
+    def normalize_call(self, model: nn.Module, method: str, call: Call) -> Call:
+        """An example as the model should get it. It may raise InputError."""
+        return call
+
+    def dim_roles(self, path: str, tensor: Tensor) -> Mapping[int, Role]:
+        """The dims of an input, such as `cache.layers.0.keys`, that are free by default."""
+        return {}
+
+    def trace_patches(self, model: nn.Module, hide_tracing: bool) -> Iterable[Swap]:
+        """Replacements for the time of a trace. With `hide_tracing`, the library must act as in an eager call."""
+        return ()
+
+    def can_rebuild(self, cls: type) -> bool:
+        """Whether a result of this class is whole once its attributes are set, without its constructor."""
+        return False
+
+    def convert_checkpoint(self, model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """For a checkpoint that does not fit: the same under the model's own keys, if the library renames them."""
+        return None
+
+    def components(self, holder: Any) -> Mapping[str, nn.Module] | None:
+        """The networks inside an object that is no module, by the attribute that leads to each."""
+        return None
