@@ -54,6 +54,10 @@ class NeedsFixedSizes(LowerError):
     """The backend can express an operator only at fixed sizes."""
 
 
+class BackendCrashed(LowerError):
+    """The backend raised something other than an ExportError."""
+
+
 class VerifyError(ExportError):
     """The file does not compute what the model computes."""
 

@@ -16,10 +16,11 @@ import onnxruntime
 import torch
 
 import exportkit
+from exportkit.artifact.manifest import read_manifest
 from exportkit.calls.trees import tensors_of
 
 SUFFIXES = {"onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2", "stock": ".onnx"}
-VERDICTS = ("right", "refused", "crashed", "wrong")
+VERDICTS = ("right", "refused", "stopped", "crashed", "wrong")
 
 
 def open_natively(path):
@@ -76,11 +77,15 @@ def judge(tool, write, probes, answers, difference=difference):
             write(path := Path(folder, "model" + SUFFIXES[tool]))
         except Exception as error:
             clear = tool == "stock" or isinstance(error, exportkit.ExportError)
-            return "refused" if clear else "crashed", f"{type(error).__name__}: {error}"
+            verdict = "stopped" if isinstance(error, exportkit.VerifyError) else "refused" if clear else "crashed"
+            return verdict, f"{type(error).__name__}: {error}"
+        # What a model writes to its arguments comes after its results.
+        written = tool != "stock" and read_manifest(path).methods["forward"].signature.writes
         try:
             run = open_natively(path)
             for number, (probe, want) in enumerate(zip(probes, answers, strict=True)):
-                if problem := difference(run(copy.deepcopy(probe)), want):
+                got = run(copy.deepcopy(probe))[: len(want) if written else None]
+                if problem := difference(got, want):
                     return "wrong", f"probe {number}: {problem}"
         except Exception as error:
             return "refused", f"when run: {str(error).strip().splitlines()[-1]}"
@@ -148,7 +153,7 @@ def sweep(run, names, tools, results, workers, seconds, again=()):
 
 
 def table(rows, tools):
-    lines = ["| Exporter | " + " | ".join(verdict.title() for verdict in VERDICTS) + " |", "|---" * 5 + "|"]
+    lines = ["| Exporter | " + " | ".join(verdict.title() for verdict in VERDICTS) + " |", "|---" * 6 + "|"]
     for tool in tools:
         counts = collections.Counter(row["verdict"] for row in rows.values() if row["tool"] == tool)
         lines.append(

@@ -1,10 +1,13 @@
 """Small models and checks that many tests share. The checks use torch's own comparison, not exportkit's."""
 
 import copy
+import dataclasses
+import enum
 import os
 import subprocess
 import sys
 import zipfile
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import onnx
@@ -13,7 +16,6 @@ import torch
 from torch import nn
 
 import exportkit
-from exportkit.calls.trees import tensors_of
 
 ON_MOCK = "MOCK_GPUS" in os.environ
 if ON_MOCK and torch.cuda.is_available():
@@ -69,6 +71,25 @@ def sequences(*sizes):
     return [(torch.randn(*size, 6),) for size in sizes]
 
 
+def leaves(tree, path=()):
+    """Each value in a nest of containers and objects, by the keys that lead to it."""
+    if isinstance(tree, Mapping):
+        members = tree.items()
+    elif isinstance(tree, (list, tuple)):
+        members = enumerate(tree)
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        members = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
+    elif hasattr(tree, "__dict__") and not (isinstance(tree, (torch.Tensor, enum.Enum)) or callable(tree)):
+        members = vars(tree).items()
+    else:
+        return {path: tree}
+    return {at: leaf for key, member in members for at, leaf in leaves(member, (*path, key)).items()}
+
+
+def tensors_of(tree):
+    return [leaf for leaf in leaves(tree).values() if isinstance(leaf, torch.Tensor)]
+
+
 def natively(path, device="cpu"):
     """The file as a deployment runs it."""
     if path.suffix == ".onnx":
@@ -99,7 +120,8 @@ def check(model, examples, probes, reference=None, backends=BACKENDS, tolerance=
         assert all(check.status == "passed" for check in artifact.report.checks if "simulated" in check.device)
         native = natively(artifact.path)
         for probe, want in zip(probes, wanted, strict=True):
-            assert_same(artifact(*copy.deepcopy(probe)), want, tolerance)
+            assert_same(got := artifact(*copy.deepcopy(probe)), want, tolerance)
+            assert list(leaves(got)) == list(leaves(want)) and type(got) is type(want)
             assert_same(native(*tensors_of(copy.deepcopy(probe))), want, tolerance)
     return artifacts
 

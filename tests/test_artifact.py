@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import shutil
@@ -20,10 +21,25 @@ def path(backend, tmp_path):
     return tmp_path / "mön dossier" / f"the model{SUFFIX[backend]}"
 
 
+MODEL = "model args kwargs {}*examples *methods *dynamic_shapes *modes"
+SIGNATURES = {
+    "export": MODEL.format("*backend *path ") + " *precision *verify *options",
+    "capture": MODEL.format(""),
+    "bench": MODEL.format("") + " *backends *precisions *device *options *verify",
+    "load": "path device *devices *options",
+    "verify": "path model *options",
+    "load_weights": "model checkpoint *key *allow_pickle",
+    "unpin": "source destination inputs",
+}
+
+
 def test_public_api():
-    assert {"export", "capture", "load", "verify", "load_weights", "unpin", "Call", "ExportError"} <= set(
-        exportkit.__all__
-    )
+    errors = "Artifact Capture Checkpoint Export Input Lower Pass Prepare Verify".split()
+    others = {"Artifact", "Benchmark", "Call", "Captured", "Report", "Verify", *(f"{name}Error" for name in errors)}
+    assert set(exportkit.__all__) == {*SIGNATURES, *others}
+    for name, wanted in SIGNATURES.items():
+        parameters = inspect.signature(getattr(exportkit, name)).parameters.values()
+        assert " ".join("*" * (p.kind is p.KEYWORD_ONLY) + p.name for p in parameters) == wanted
     assert all(callable(getattr(exportkit, name)) for name in exportkit.__all__)
     assert python("import sys, exportkit, exportkit.cli; print('torch' in sys.modules)").strip() == "False"
 

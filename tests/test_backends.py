@@ -1,76 +1,203 @@
 """What every backend must do, and that a third party's is the equal of ours."""
 
 import ast
+import io
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import exportkit
+import exportkit_onnx
 from exportkit import plugin
 from exportkit.extension.registry import find_backend, installed
-from support import SUFFIX, Net, assert_same, contents, python, sequences
+from exportkit.plugin import Backend, Lowered
+from exportkit.testing import check_backend
+from support import Net, assert_same, mlp, python, rows, sequences
 
 ROOT = Path(__file__).parents[1]
 
 
-def everything(self, x, scale):
-    self.level += x.mean((0, 1))
-    y = self.a(x.cuda()).relu_() + self.places[: x.shape[1]] + torch.arange(x.shape[1], device=x.device)[:, None]
-    return {"y": y * scale - self.level, "best": y.argmax(-1), "rows": len(x)}
+# Each compilation takes seconds, so the slow run has the rest.
+COMPILED = {"aoti": ["layers", "size_guard"], "tensorrt": ["layers", "devices_state_and_structure"]}
+ALL_RULES = [pytest.param(name, None, marks=pytest.mark.slow, id=f"{name}, all") for name in COMPILED]
 
 
-@pytest.mark.parametrize("name", installed())
-def test_conformance(name, tmp_path, capfd):
-    model = Net(everything, level=torch.zeros(6), places=torch.randn(12, 6))
-    examples = [(x, 2) for (x,) in sequences((2, 5), (3, 7))]
+@pytest.mark.parametrize(("name", "rules"), [*((name, COMPILED.get(name)) for name in installed()), *ALL_RULES])
+def test_conformance(name, rules):
+    outcomes = set(check_backend(name, rules=rules).values())
+    assert outcomes == {"not run" if name == "tensorrt" and not torch.cuda.is_available() else "passed"}
+
+
+def test_native_file_names_its_guard(backend):
     artifact = exportkit.export(
-        nn.DataParallel(model), examples=examples, backend=name, path=tmp_path / f"m{SUFFIX[name]}"
+        Net(lambda s, x: x + s.places[: len(x)], places=torch.randn(12, 6)), *rows(2), backend=backend
     )
-    assert {file.name for file in tmp_path.iterdir()} == {*artifact.manifest.files, f"m{SUFFIX[name]}.json"}
-    assert not any(os.fsencode(folder) in contents(artifact.path) for folder in (ROOT, tmp_path))
-    if name == "tensorrt" and not torch.cuda.is_available():
-        assert artifact.report.status == "not run"
-        with pytest.raises(exportkit.ArtifactError, match="cannot run on cpu"):
-            exportkit.load(artifact.path)
-        return
-    assert artifact.report.status == exportkit.verify(artifact.path).status == "passed"
-    loaded, level, earlier = exportkit.load(artifact.path), 0, []
-    for (x,) in sequences((1, 1), (5, 12), (5, 12)):
-        x = x.transpose(0, 1).contiguous().transpose(0, 1)
-        level, y = (
-            level + x.mean((0, 1)),
-            model.a(x).relu() + model.places[: x.shape[1]] + torch.arange(x.shape[1])[:, None],
-        )
-        earlier.append((loaded(x, 2), {"y": y * 2 - level, "best": y.argmax(-1), "rows": len(x)}))
-    for got, want in earlier:
-        assert_same(got, want)
-        assert got["rows"] == want["rows"]
-    for shape in [(2, 13, 6), (2, 5, 1)]:
-        with pytest.raises(exportkit.ExportError):
-            loaded(torch.randn(shape), 2)
-        capfd.readouterr()
-        with pytest.raises(Exception) as refusal:
-            find_backend(name).load(artifact.path, loaded.devices[0])(
-                "forward", [torch.randn(shape, device=loaded.devices[0]), torch.zeros(6, device=loaded.devices[0])]
-            )
-        said = f"{refusal.value} {capfd.readouterr().err}"  # AOTInductor in torch 2.11 prints its reason
-        assert re.search("valid only for|invalid dimensions|Expected input|profile|Non-zero status|must match", said)
+    with pytest.raises(Exception, match="exportkit: valid only for batch <= 12"):
+        find_backend(backend).load(artifact.path, torch.device("cpu"))("forward", [torch.randn(13, 6)])
 
 
-def test_built_in_backends_use_only_the_plugin_api():
-    for file in (ROOT / "backends").rglob("*.py"):
+class Pair(Backend):
+    """The program in one file, and its bulk in another whose name follows, as OpenVINO has it."""
+
+    name, suffix, precisions, device_types = "pair", ".head", ("fp32",), ("cpu",)
+
+    def body(self, path):
+        return path.with_suffix(".body")
+
+    def lower(self, program, path, options):
+        torch.export.save(program.exported_program(), saved := io.BytesIO())
+        path.write_text("see the body")
+        self.body(path).write_bytes(saved.getvalue())
+        return Lowered([self.body(path)])
+
+    def rename(self, files, path):
+        files[0].rename(path)
+        return [files[1].rename(self.body(path))]
+
+    def load(self, path, device):
+        module = torch.export.load(io.BytesIO(self.body(path).read_bytes())).module()
+        return plugin.torch_runner(lambda _: module)
+
+
+class Folder(Pair):
+    name, suffix, rename = "folder", ".package", Backend.rename
+
+    def body(self, path):
+        return path / "data" / "program"
+
+    def lower(self, program, path, options):
+        torch.export.save(program.exported_program(), saved := io.BytesIO())
+        self.body(path).parent.mkdir(parents=True)
+        self.body(path).write_bytes(saved.getvalue())
+        (path / f"{len(program.used_weights())} weights").mkdir()
+        (path / f"{len(program.used_weights())} weights" / "note").write_text("?")
+        return Lowered()
+
+
+@pytest.mark.parametrize("cls", [Pair, Folder])
+def test_files_in_pairs_and_folders(cls):
+    assert set(check_backend(cls(), rules=["layers", "renaming", "methods", "size_guard"]).values()) == {"passed"}
+
+
+def test_folder_is_replaced_whole_but_no_foreign_one(tmp_path):
+    path = tmp_path / "model.package"
+    for model in (mlp(), nn.Linear(6, 3)):
+        exportkit.export(model, *rows(2), backend=Folder(), path=path)
+    assert sorted(file.name for file in path.iterdir()) == ["2 weights", "data"]
+    with pytest.raises(exportkit.InputError, match="is a folder"):
+        exportkit.export(mlp(), *rows(2), backend=Folder(), path=path / "data")
+
+
+class Unguarded(Pair):
+    def lower(self, program, path, options):
+        for node in (node for node in program.nodes() if node.target in plugin.ASSERTIONS):
+            node.graph.erase_node(node)
+        return super().lower(program, path, options)
+
+
+class Forgetful(Pair):
+    rename = Backend.rename
+
+
+class Crashing(Pair):
+    def lower(self, program, path, options):
+        return {}[path]
+
+
+class Telling(Pair):
+    def lower(self, program, path, options):
+        lowered = super().lower(program, path, options)
+        path.write_text(str(path))
+        return lowered
+
+
+@pytest.mark.parametrize(
+    ("cls", "rule"), [(Unguarded, "value_guard"), (Forgetful, "renaming"), (Crashing, "methods"), (Telling, "layers")]
+)
+def test_conformance_fails_a_faulty_backend(cls, rule):
+    with pytest.raises(AssertionError, match=f"breaks the rule '{rule}'"):
+        check_backend(cls(), rules=[rule])
+
+
+def test_runtime_has_devices_and_load_options_of_its_own(monkeypatch, tmp_path):
+    class Accelerated(Pair):
+        def own_devices(self):
+            return ["NPU"]
+
+        def load(self, path, device, options=None):
+            opened.append((str(device), options))
+            return super().load(path, device)
+
+    opened, model, ((x,),) = [], mlp(), rows(3)
+    monkeypatch.setitem(installed(), "pair", SimpleNamespace(load=lambda: Accelerated, dist=None))
+    artifact = exportkit.export(model, x, backend="pair", path=tmp_path / "m.head")
+    assert artifact.report.devices == exportkit.verify(artifact.path).devices == ["cpu", "NPU"]
+    assert_same(exportkit.load(artifact.path, "NPU", options={"threads": 1})(x), model(x))
+    assert opened[-1] == ("NPU", {"threads": 1})
+    with pytest.raises(exportkit.InputError, match="takes no options"):
+        exportkit.load(exportkit.export(model, x, path=tmp_path / "m.pt").path, options={})
+
+
+def test_exported_program_has_real_bounds():
+    model = Net(lambda s, x: s.a(x) + s.places[: x.shape[1]], places=torch.randn(12, 6))
+    shapes = ({0: torch.export.Dim("batch", min=2, max=64), 1: "length"},)
+    program = exportkit.capture(model, *sequences((2, 5)), dynamic_shapes=shapes).exported_program()
+    for form in (program, program.run_decompositions()):
+        sizes = plugin.inputs_of(form.graph)[-1].meta["val"].shape[:2]
+        ranges = [form.range_constraints[size.node.expr] for size in sizes]
+        assert [(int(bounds.lower), int(bounds.upper)) for bounds in ranges] == [(2, 64), (1, 12)]
+        for (x,) in sequences((2, 1), (64, 12)):
+            assert_same(form.module()(x), model(x))
+    assert program.example_inputs[0][0].shape == (2, 5, 6)
+
+
+def test_plugins_that_cannot_be_imported_hinder_nothing_else(tmp_path):
+    (info := tmp_path / "broken-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[exportkit.backends]\na = absent:A\n[exportkit.adapters]\ntorch = absent:B\n"
+    )
+    code = """
+import sys, torch, exportkit
+from exportkit.cli import app
+model, x = torch.nn.Linear(3, 2), torch.randn(2, 3)
+print(exportkit.export(model, x, path=sys.argv[1], verify=False).report.backend)
+print(exportkit.export(model, x, path=sys.argv[1] + ".other", verify=False).report.backend)
+print([name for name in sys.modules if name.startswith(("exportkit_timm", "exportkit_transformers"))])
+app(["doctor"])
+"""
+    printed = python(code, tmp_path / "m.pt", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert printed.split()[:3] == ["torchscript", "onnx", "[]"] and printed.count("No module named 'absent'") == 2
+
+
+def test_plugins_use_only_the_plugin_api():
+    for file in (*(ROOT / "backends").rglob("*.py"), *(ROOT / "adapters").rglob("*.py")):
+        own = {next(part for part in file.parts[::-1] if part.startswith("exportkit_"))}
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "exportkit":
-                names = {alias.name for alias in node.names}
-                assert names <= set(plugin.__all__) if node.module == "exportkit.plugin" else names == {"plugin"}, file
+            if isinstance(node, ast.Import):
+                assert {a.name.partition(".")[0] for a in node.names if a.name.startswith("exportkit")} <= own, file
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("exportkit"):
+                public = {
+                    "exportkit": ["plugin"],
+                    "exportkit.plugin": plugin.__all__,
+                    "exportkit_onnx": exportkit_onnx.__all__,
+                }
+                if node.module.partition(".")[0] not in own:
+                    assert {alias.name for alias in node.names} <= set(public.get(node.module, ())), file
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "plugin":
                 assert node.attr in plugin.__all__, file
+
+
+def test_core_names_no_model_library():
+    for file in (ROOT / "exportkit").rglob("*.py"):
+        assert not re.search("transformers|timm|torchvision|lightning", file.read_text(), re.IGNORECASE), file
 
 
 def test_example_backend_works_as_a_separate_package(tmp_path):

@@ -16,6 +16,7 @@ from exportkit import plugin
 from exportkit.checking.compare import compare
 from exportkit.extension.registry import find_backend
 from exportkit.testing import assert_exports
+from exportkit_onnx import OnnxBackend
 from support import BACKENDS, Net, assert_same, mlp, rows, sequences
 
 aten = torch.ops.aten
@@ -312,3 +313,44 @@ def test_assert_exports():
     assert assert_exports(mlp(), *rows(2), backend=BACKENDS).manifest.backend == "pt2"
     with pytest.raises(AssertionError, match="aten.tanh"):
         assert_exports(mlp(), *rows(2), backend=faulty("onnx", swapped_operator))
+
+
+def test_unknown_error_beyond_the_valid_sizes_is_not_a_pass():
+    class Vague(OnnxBackend):
+        def load(self, path, device):
+            plain = super().load(path, device)
+
+            def run(method, inputs):
+                if len(inputs[0]) > 4:
+                    raise OSError("lost")
+                return plain(method, inputs)
+
+            return run
+
+    shapes = ({0: torch.export.Dim("batch", max=4)},)
+    for backend, status in [("onnx", "passed"), (Vague(), "not run")]:
+        report = exportkit.export(mlp(), *rows(2), backend=backend, dynamic_shapes=shapes).report
+        assert {check.status for check in report.checks if check.probe == "batch=5"} == {status}
+
+
+def test_running_out_of_memory_is_no_rejection():
+    def forward(self, x):
+        if type(x) is torch.Tensor and len(x) == 3:
+            raise MemoryError
+        return self.a(x)
+
+    checks = exportkit.export(Net(forward), *rows(2)).report.checks
+    assert [check.detail for check in checks if check.status != "passed"] == ["out of memory"]
+
+
+def test_fault_of_our_own_is_no_rejection(monkeypatch):
+    from exportkit.eager.view import View
+
+    plain = View.call
+    monkeypatch.setattr(
+        View,
+        "call",
+        lambda view, entry, named, *rest: plain(view, entry, named if len(named["input"]) != 1 else {}, *rest),
+    )
+    with pytest.raises(exportkit.ExportError, match="exportkit itself failed"):
+        exportkit.export(mlp(), *rows(2))

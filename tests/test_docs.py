@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import shutil
@@ -12,6 +13,8 @@ import torch
 import torchvision
 
 import exportkit
+import exportkit_onnx
+from exportkit import plugin
 from support import convnet, jit, python
 
 ROOT = Path(__file__).parents[1]
@@ -62,7 +65,7 @@ def test_python_examples_run(page, blocks, tmp_path, monkeypatch):
     lay_out_files("".join(blocks))
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
     exec("\n".join(blocks), vars(module))
-    assert {"exportkit", "Backend"} & vars(module).keys()
+    assert {"exportkit", "Backend", "Adapter"} & vars(module).keys()
 
 
 @pytest.mark.parametrize(("page", "blocks"), list(examples("sh")))
@@ -78,8 +81,28 @@ def test_commands_run(page, blocks, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}, (
+                    page.name
+                )
+
+
+def test_each_name_for_plugins_is_documented():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("writing-a-backend.md", "writing-an-adapter.md"))
+    members = [name for cls in (plugin.Backend, plugin.Adapter) for name in vars(cls) if not name.startswith("_")]
+    names = (*plugin.__all__, *exportkit_onnx.__all__, *members)
+    assert not [name for name in names if not re.search(rf"`(\w+\.)?{name}\b", text)]
+
+
+def test_each_module_and_public_class_has_a_docstring():
+    for file in (file for folder in ("exportkit", "backends", "adapters") for file in (ROOT / folder).rglob("*.py")):
+        module = ast.parse(file.read_text())
+        classes = (node for node in module.body if isinstance(node, ast.ClassDef) and not node.name.startswith("_"))
+        assert all(map(ast.get_docstring, (module, *classes))), file
 
 
 def test_demo(tmp_path):

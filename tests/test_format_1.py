@@ -29,3 +29,12 @@ def test_artifact_of_format_1_opens(name):
         assert_same((result := artifact(x, scale=2))["y"], x @ WEIGHT.T * 2 + total)
         assert result["rows"] == 5
     assert exportkit.verify(path, options=exportkit.Verify(["cpu"])).status == "passed"
+
+
+def test_checks_of_format_1_get_their_kind(tmp_path):
+    text = (Path(__file__).parent / "format_1" / "onnx" / "model.onnx.json").read_text()
+    (tmp_path / "m.json").write_text(text.replace('"device": "cpu"', '"device": "original model"', 1))
+    assert {(c.device, c.kind) for c in read_manifest(tmp_path / "m").report.checks} == {
+        ("original model", "original"),
+        ("cpu", "file"),
+    }

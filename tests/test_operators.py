@@ -155,3 +155,26 @@ def test_as_strided_reads_the_traced_memory_order():
 def test_product_of_a_transposed_and_cast_input_loads(order, given, computed):
     model, x = Net(lambda s, x: s.a(x.permute(order).to(computed))).to(computed), torch.randn(6, 6, 6).to(given)
     assert_same(exportkit.export(model, x)(x), model(x), 2e-2)
+
+
+def positive_definite(x):
+    return x.T @ x + torch.eye(6)
+
+
+RARE = {
+    "lgamma": lambda x: (x * 5).lgamma(),
+    "digamma": lambda x: (x.abs() * 5 + 0.1).digamma(),
+    "erfinv": lambda x: (x.tanh() * 0.99).erfinv(),
+    "cholesky": lambda x: torch.linalg.cholesky(positive_definite(x)),
+    "solve": lambda x: torch.linalg.solve(positive_definite(x), x.T),
+    "searchsorted": lambda x: torch.searchsorted(x.flatten().sort().values, x * 0.7 + 0.01),
+    "stft": lambda x: torch.stft(x.repeat(1, 8), 16, window=torch.hann_window(16), return_complex=True).abs(),
+    "quantile": lambda x: x.quantile(torch.tensor([0.1, 0.6]), 1),
+    "embedding_bag": lambda x: torch.nn.functional.embedding_bag((x > 0).long(), torch.arange(8.0).view(2, 4)),
+    "multinomial": lambda x: torch.multinomial(torch.eye(6)[x.argmax(1)], 1),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_rare_operator_in_onnx(name):
+    check(Net(lambda s, x: RARE[name](x)), rows(3), rows(2, 7), backends=["onnx"], tolerance=1e-3)

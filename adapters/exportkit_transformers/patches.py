@@ -29,9 +29,8 @@ def grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
 
 
 def substitutes(model: torch.nn.Module, hide_tracing: bool) -> Iterator[Swap]:
-    configs = (vars(module).get("config") for module in torch.nn.Module.modules(model))
     experts = sys.modules.get("transformers.integrations.moe")
-    if experts and any(getattr(config, "_experts_implementation", None) == "grouped_mm" for config in configs):
+    if experts and any("num_experts" in vars(module) for module in torch.nn.Module.modules(model)):
         yield GROUPED_EXPERTS.swap(experts, "_grouped_mm", grouped_mm)
     for name, module in list(sys.modules.items()) if hide_tracing else ():
         if name.startswith("transformers.") and "is_tracing" in vars(module):

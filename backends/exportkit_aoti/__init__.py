@@ -15,7 +15,8 @@ from exportkit.plugin import Backend, Lowered, Program, Runner
 
 @dataclass(frozen=True)
 class AotiOptions:
-    """
+    """The options of the AOTInductor backend.
+
     Attributes:
         device: The device to compile for. Default: the first GPU if there is one, else the CPU.
     """
@@ -24,6 +25,8 @@ class AotiOptions:
 
 
 class AotiBackend(Backend):
+    """Compiles a program into an AOTInductor package."""
+
     name = "aoti"
     suffix = ".pt2"
     options_type = AotiOptions

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner, allow_empty_batch, fold_batch_norm
-from exportkit_onnx.options import Dialect, OnnxOptions
+from exportkit_onnx.options import Dialect, OnnxOptions, session_options
 
-__all__ = ["Dialect", "OnnxBackend", "OnnxFile", "OnnxOptions", "write_onnx"]
+__all__ = ["Dialect", "OnnxBackend", "OnnxFile", "OnnxOptions", "session_options", "write_onnx"]
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class OnnxFile:
+    """What `write_onnx` has written."""
+
     side_files: list[Path]
     notes: list[str]
     operators: set[str]
@@ -40,6 +42,8 @@ def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dial
 
 
 class OnnxBackend(Backend):
+    """Writes ONNX files, and runs them in onnxruntime."""
+
     name = "onnx"
     suffix = ".onnx"
     options_type = OnnxOptions

@@ -22,6 +22,8 @@ _SMALL = 64
 
 
 class NoKernel(Exception):
+    """onnxruntime cannot run an operator in a dtype or any wider one."""
+
     def __init__(self, op_type: str, dtype: torch.dtype) -> None:
         super().__init__(f"onnxruntime has no {str(dtype).removeprefix('torch.')} kernel for {op_type}")
         self.dtype = dtype

@@ -24,6 +24,8 @@ def _cost(value: Value) -> int:
 
 
 class Guards:
+    """Writes a graph's assertions, and ties them to an output."""
+
     def __init__(self, builder: Builder, ranges: dict[str, tuple[float, float]]) -> None:
         self.builder, self._ranges = builder, ranges
         self.pending: list[Value] = []  # in the graph being written: 0 for each check that passes, and 1 otherwise

@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+
 
 @dataclass(frozen=True)
 class OnnxOptions:
-    """
+    """The options of the ONNX backend.
+
     Attributes:
         external_data: Put the weights in a side file. Default: only if one file would pass protobuf's 2 GB limit.
         decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
@@ -35,3 +38,15 @@ class Dialect:
     without_native: tuple[str, ...] = ()  # operators that are exceptions to that
     fused: bool = False  # may use onnxruntime's own operators
     checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
+
+
+def session_options() -> Any:
+    """onnxruntime's SessionOptions as `load` sets them."""
+    import onnxruntime as runtime
+
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # failures reach us as exceptions
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options

@@ -9,22 +9,14 @@ import onnxruntime
 import torch
 
 from exportkit.plugin import ArtifactError
+from exportkit_onnx.options import session_options
 
 _SILENT = 4  # failures reach us as exceptions
 
 
-def default_options() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _SILENT
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Idle threads would otherwise spin, and take the cores from the caller's own torch code.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
-
-
 def frugal_options() -> onnxruntime.SessionOptions:
     """The same arithmetic, but weights stay in their side file, and each is widened only while it is needed."""
-    options = default_options()
+    options = session_options()
     folding = "ConstantFolding;FuseFp16InitializerToFp32NodeTransformer"
     options.add_session_config_entry("optimization.disable_specified_optimizers", folding)
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -53,7 +45,7 @@ def open_session(
     providers: list[object] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))
-    session = onnxruntime.InferenceSession(model, options or default_options(), providers, enable_fallback=0)
+    session = onnxruntime.InferenceSession(model, options or session_options(), providers, enable_fallback=0)
     if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
         raise ArtifactError(
             f"onnxruntime {onnxruntime.__version__} has no CUDA provider that starts beside torch {torch.__version__}.",
@@ -63,6 +55,8 @@ def open_session(
 
 
 class OnnxRunner:
+    """An onnxruntime session that takes and returns torch tensors."""
+
     def __init__(self, path: Path, device: torch.device, options: onnxruntime.SessionOptions | None = None) -> None:
         self._session = open_session(path, device, options)
         self._device = device

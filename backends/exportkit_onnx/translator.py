@@ -45,6 +45,8 @@ def _shape(fake: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Translator:
+    """Turns an FX graph into ONNX nodes."""
+
     def __init__(self, options: OnnxOptions, dialect: Dialect) -> None:
         self.builder, self.options = Builder(dialect), options
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations

@@ -20,6 +20,8 @@ def _open(path: Path) -> torch.nn.Module:
 
 
 class Pt2Backend(Backend):
+    """Saves a program as an ExportedProgram."""
+
     name = "pt2"
     suffix = ".pt2"
     runs_on_torch = is_fork_safe = True

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class TensorRTBackend(Backend):
+    """Builds TensorRT engines, and runs them."""
+
     name = "tensorrt"
     suffix = ".engine"
     options_type = TensorRTOptions

@@ -11,8 +11,7 @@ from filelock import FileLock
 
 from exportkit import plugin
 from exportkit.plugin import Guard, Lowered, LowerError, Program
-from exportkit_onnx import OnnxBackend, write_onnx
-from exportkit_onnx.options import Dialect, OnnxOptions
+from exportkit_onnx import Dialect, OnnxBackend, OnnxOptions, session_options, write_onnx
 from exportkit_tensorrt import packages
 from exportkit_tensorrt.packages import STRAIGHT
 from exportkit_tensorrt.profiles import Profile, choose_profile
@@ -160,7 +159,7 @@ def lower(program: Program, path: Path, options: TensorRTOptions) -> Lowered:
         except _Rejected as reason:
             raise _blame(trt, program, profile, options, reason) from None
     return Lowered(
-        notes=["TF32 arithmetic is allowed"] * options.tf32,
+        notes=["TF32 arithmetic is allowed"] if options.tf32 else [],
         device_type="cuda",
         runs_on=_runs_on(trt, options),
         versions={name: trt.__version__},
@@ -176,7 +175,9 @@ class _StandIn(OnnxBackend):
         return Lowered(write_onnx(program, path, OnnxOptions(decompositions=REWRITES), _CHECKED).side_files)
 
     def load(self, path: Path, device: torch.device, options: Any = None) -> plugin.Runner:
-        from exportkit_onnx.runner import OnnxRunner
-
+        options = session_options()
         # On some CPUs, onnxruntime's integer kernels overflow with TensorRT's 8-bit weights.
-        return OnnxRunner(path, device, {"session.disable_quant_qdq": "1"})
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        return super().load(path, device, options)
+
+    open = plugin.Backend.open

@@ -9,7 +9,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class TensorRTOptions:
-    """
+    """The options of the TensorRT backend.
+
     Attributes:
         profile: (smallest, usual, largest) for a free dim, by its name in the report. Default: from the examples.
         package: Default: `tensorrt` if it is installed and there is a GPU to build on, else `tensorrt_rtx`.

@@ -57,6 +57,8 @@ class _Recording:
 
 
 class EngineRunner:
+    """A TensorRT engine that takes and returns torch tensors."""
+
     def __init__(
         self, trt: Any, data: bytes, device: torch.device, cuda: Any = torch.cuda, signature: Signature | None = None
     ) -> None:

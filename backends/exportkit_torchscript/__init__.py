@@ -20,6 +20,8 @@ def _open(path: Path, device: torch.device) -> Any:
 
 
 class TorchScriptBackend(Backend):
+    """Compiles a program to TorchScript."""
+
     name = "torchscript"
     suffix = ".pt"
     holds_methods = True

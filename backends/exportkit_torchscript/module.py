@@ -11,6 +11,8 @@ from exportkit_torchscript.source import method_source
 
 
 class Weights(nn.Module):
+    """An empty module that holds one level of dotted weight names."""
+
     def __init__(self) -> None:  # torch.jit parses this method for each instance, and nn.Module's own is long
         super().__init__()
 

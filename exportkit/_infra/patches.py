@@ -62,7 +62,7 @@ EXPORT_REGIONS = Patch(
 )
 EXPORT_VERIFIER = Patch(
     ("torch.export._trace._verify_nn_module_stack", "torch.export.ExportedProgram.validate"),
-    "The verifier rejects inline regions.",
+    "They take time, and nothing uses what they check.",
 )
 UNBACKED_SIZES = Patch(
     ("torch._library.fake_impl.FakeImplCtx.create_unbacked_symint",), "A size that follows from data may be 0 or 1."

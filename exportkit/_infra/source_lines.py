@@ -15,11 +15,14 @@ from types import FrameType
 
 _TORCH = os.path.dirname(str(getattr(importlib.util.find_spec("torch"), "origin", ""))) + os.sep
 _OWN = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
+_SAMPLE_MODELS = os.path.join(_OWN[0], "testing", "conformance.py")
 _STDLIB = sysconfig.get_path("stdlib")
 
 
 @dataclass(frozen=True)
 class Line:
+    """A line of the user's source."""
+
     file: str
     number: int
 
@@ -37,11 +40,13 @@ class Line:
 def is_users(file: str) -> bool:
     """Model libraries count as the user's code; torch, the standard library and generated code do not."""
     standard = file.startswith(_STDLIB) and "site-packages" not in file
-    return not (standard or file.startswith((_TORCH, *_OWN, "<frozen", "<eval_with_key", "<string")) or "sympy" in file)
+    return not (
+        standard or is_own(file) or file.startswith((_TORCH, "<frozen", "<eval_with_key", "<string")) or "sympy" in file
+    )
 
 
 def is_own(file: str) -> bool:
-    return file.startswith(tuple(_OWN))
+    return file.startswith(tuple(_OWN)) and file != _SAMPLE_MODELS
 
 
 def count_as_own(path: str) -> None:

@@ -13,6 +13,8 @@ Operator = torch._ops.OpOverload
 
 
 class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that also sees control-flow operators, and imports no compiler."""
+
     supports_higher_order_operators = True
 
     @classmethod

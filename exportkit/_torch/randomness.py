@@ -32,7 +32,7 @@ def _taking_a_generator(target: Any) -> Any:
 
 
 class Seeded(DispatchMode):
-    """Inside, this thread's random operators draw from private generators."""
+    """A mode in which this thread's random operators draw from private generators."""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()

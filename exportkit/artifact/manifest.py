@@ -44,6 +44,8 @@ class MethodRecord:
 
 @dataclass(frozen=True)
 class FileRecord:
+    """A file's size and hash."""
+
     size: int
     sha256: str
 

@@ -28,6 +28,8 @@ class _Worker:
 
 
 class Splitter:
+    """Runs the parts of a batch on several replicas at once, and joins the results."""
+
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._workers = [_Worker(replica) for replica in replicas]
 

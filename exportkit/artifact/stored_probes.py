@@ -36,6 +36,8 @@ def _period(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class StoredProbe:
+    """A synthetic call, with a sample of the model's answer to it."""
+
     method: str
     inputs: list[torch.Tensor]
     shapes: list[torch.Size]  # of the outputs

@@ -21,6 +21,8 @@ STAMP, ERROR = ".done.json", "error.txt"
 
 @dataclass(frozen=True)
 class FileState:
+    """What a rerun compares of one file."""
+
     size: int
     changed: int  # the inode's own time, which `cp -p` and `touch` cannot set back
     sha256: str  # empty for a library's file, which counts as new whenever it was written
@@ -28,6 +30,8 @@ class FileState:
 
 @dataclass
 class Stamp:
+    """The record of a finished export: its settings, and the files that it read and wrote."""
+
     settings: str
     artifact: str
     status: str
@@ -80,6 +84,8 @@ def read_stamp(folder: Path) -> Stamp | None:
 
 
 class Stamps:
+    """Decides from the stamps which exports are up to date."""
+
     def __init__(self, out: Path) -> None:
         self._out = out
         self._verdicts: dict[tuple[str, FileState], bool] = {}  # jobs share most of their files

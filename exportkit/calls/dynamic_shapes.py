@@ -24,6 +24,8 @@ Role = Literal["batch", "sequence", "past"]
 
 @dataclass
 class FreeDims:
+    """The input dims that a capture is to keep free, by their names."""
+
     names: dict[Axis, str]
     required: set[Axis] = field(default_factory=set)  # asked for, so fixing one is an error
     declared: list[Expr] = field(default_factory=list)  # the user's bounds and relations

@@ -26,6 +26,8 @@ _OTHER_DEVICE = 4  # another device may err this many times as much as the one t
 
 @dataclass(frozen=True)
 class Verdict:
+    """The judgement of one probe's outputs."""
+
     status: Status
     detail: str = ""
     error: float | None = None
@@ -37,6 +39,8 @@ class Verdict:
 
 
 class Accuracy(ABC):
+    """A policy that says how near to the model a file's outputs must be."""
+
     needs_float_check = False  # a small fault could hide in the policy, so the graph is checked in float32 first
     failure = "is wrong"
     advice: str | None = None  # None if a failure is a fault, which can be located
@@ -80,7 +84,7 @@ class FixedTolerance(Accuracy):
 
 
 class Budget(Accuracy):
-    """For int8: each output must be near on the whole, row by row and channel by channel."""
+    """The policy for int8: each output must be near on the whole, row by row and channel by channel."""
 
     needs_float_check = True
     failure, advice = "is not accurate enough in int8", "calibrate on more real examples, or leave precision unset."
@@ -118,7 +122,7 @@ def _seen_errors(got: Tensor, target: Target) -> Tensor:
 
 
 class Elementwise(Accuracy):
-    """Each value must be within the tolerance, or about as near to a more precise run as the model's own is."""
+    """The policy for floats: each value is within the tolerance, or about as near to a precise run as the model's."""
 
     def __init__(self, precision: torch.dtype | None, lowered: Callable[[], Program] | None = None) -> None:
         """`precision` is a lower one that is computed in: by the program that `lowered` gives, or else throughout."""

@@ -17,6 +17,8 @@ _RMS_SHARE = 1 / 3  # rounding errors seldom come near their bound; errors that 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing two lists of tensors."""
+
     agrees: bool
     error: float  # the largest difference, relative to the output's largest value
     detail: str = ""

@@ -42,6 +42,8 @@ def is_mask(tensor: torch.Tensor) -> bool:
 
 
 class Maker:
+    """Makes a probe's inputs in a given style."""
+
     def __init__(self, example: Sequence[torch.Tensor], limits: Mapping[int, int], distinct: Collection[int]) -> None:
         """By an input's position: the size of the table that it indexes, and whether its indices must not repeat."""
         self.example, self.limits, self.distinct = example, limits, distinct

@@ -11,7 +11,8 @@ from exportkit.errors import InputError
 
 @dataclass(frozen=True)
 class Verify:
-    """
+    """The settings of the cross-check.
+
     Attributes:
         devices: The real devices to check on. Default: the CPU and every visible GPU.
         rtol: With `atol`, replaces the automatic tolerance by `|file - model| <= atol + rtol * |model|`.

@@ -39,7 +39,7 @@ def _channel_axes(port: TensorSpec, values: Sequence[Tensor]) -> list[int]:
 
 @dataclass(eq=False)
 class Probe:
-    """Calls in a row, from the initial state."""
+    """A test input with the model's answer: calls in a row, from the initial state."""
 
     name: str
     entry: BoundMethod

@@ -45,6 +45,8 @@ _STYLE_NAMES: dict[Style, str] = {
 
 @dataclass
 class Plan:
+    """The probes of a model, and the checks for those that it did not answer."""
+
     probes: list[Probe] = field(default_factory=list)
     dropped: list[Check] = field(default_factory=list)
 

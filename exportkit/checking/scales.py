@@ -54,7 +54,7 @@ def _along(values: Tensor, axis: int | None, ndim: int) -> Tensor:
 
 
 class Scale:
-    """Of one output, from its values on several probes. Each of `axes` may be the one that its channels lie along."""
+    """One output's local scale, from its values on several probes. Its channels may lie along any of `axes`."""
 
     def __init__(self, values: Sequence[Tensor], axes: Sequence[int]) -> None:
         self._channels: dict[int | None, tuple[Tensor, Tensor]] = {}

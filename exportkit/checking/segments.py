@@ -52,6 +52,8 @@ CUTS: dict[str, Callable[[Node], bool]] = {
 
 @dataclass
 class Finding:
+    """The result of a check in segments."""
+
     outputs: Tensors = field(default_factory=list)  # of the file that was lowered for this
     fault: str = ""
     takes_other_branch: bool = False
@@ -78,6 +80,8 @@ class _Piece:
 
 
 class Segments:
+    """Lowers a program with its inner values as outputs, and checks it segment by segment."""
+
     def __init__(self, program: Callable[[], Program], open_file: Opener) -> None:
         self._program, self._open = program, open_file
         self._latest: dict[Any, _Piece] = {}

@@ -19,6 +19,8 @@ _Memoised = type(functools.cache(len))
 
 @dataclass(frozen=True)
 class Variable:
+    """A named place outside the model that can be read and written."""
+
     name: str
     get: Callable[[], Any]
     set: Callable[[Any], None]  # MISSING deletes it
@@ -80,7 +82,7 @@ def _is_users(owner: Any) -> bool:
 
 
 class Ambient:
-    """Follows names, not values: an attribute that reachable code names is taken from each class or module reached."""
+    """The variables that a model's code can reach. Each name in it is taken from every class or module reached."""
 
     def __init__(self, held: Iterable[Any], methods: Iterable[str]) -> None:
         self.variables: dict[Any, Variable] = {}

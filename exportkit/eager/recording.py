@@ -27,6 +27,8 @@ class Term:
 
 
 class Recording(_torch.DispatchMode):
+    """Builds a term for each tensor that an eager call computes from its inputs."""
+
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._contents = {_torch.weak_storage(t): Term("input", [index]) for index, t in enumerate(inputs)}

@@ -56,6 +56,8 @@ _OPAQUE: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
 
 @dataclass
 class Change:
+    """A value that differs from its snapshot."""
+
     path: str
     old: Any
     new: Any
@@ -158,7 +160,7 @@ class _Place:
 
 
 class Snapshot:
-    """Containers are restored in place, since hooks and closures hold references to them."""
+    """All that a model holds at one moment. Containers are restored in place, as hooks and closures refer to them."""
 
     def __init__(
         self, model: Any, skip: Callable[[Any], bool] = lambda _: False, variables: Iterable[Variable] = ()

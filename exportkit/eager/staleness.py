@@ -34,6 +34,8 @@ def _is_equal(old: Any, new: Any) -> bool:
 
 
 class ModelVersion:
+    """A model's tensors and attributes at the time of a capture."""
+
     def __init__(self, view: View) -> None:
         self._view, self._snapshot = view, Snapshot(view.model, skip=shards.is_fsdp1)
         held = {id(value): (path, value) for path, _, _, value in self._snapshot.members()}

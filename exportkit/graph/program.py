@@ -37,7 +37,7 @@ def current_device() -> torch.device:
 
 @dataclass
 class Method:
-    """Placeholders are the flat inputs, `get_attr` nodes name weights, and every node has `meta["val"]`."""
+    """One method's graph. Placeholders are flat inputs, `get_attr` nodes name weights, and all have `meta["val"]`."""
 
     graph: Graph
     signature: Signature

@@ -64,6 +64,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Mixed:
+    """Raised at a node whose result for one row may depend on another."""
+
     since: Node
 
 

@@ -13,7 +13,7 @@ from exportkit._infra.console import progress, without_collections
 from exportkit._infra.version import VERSION
 from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import FORMAT, Manifest, MethodRecord, method_path, records_of
-from exportkit.errors import ExportError, LowerError, brief
+from exportkit.errors import BackendCrashed, ExportError, brief
 from exportkit.extension.backend import Backend, Lowered
 from exportkit.graph.program import Program, operator_name
 from exportkit.reporting.report import Note, Report, notes_of
@@ -39,7 +39,7 @@ def write_native(backend: Backend, program: Program, path: Path, options: Any) -
     except (ExportError, OSError):
         raise
     except Exception as error:
-        raise LowerError(f"The {backend.name} backend failed: {brief(error)}") from error
+        raise BackendCrashed(f"The {backend.name} backend failed: {brief(error)}") from error
 
 
 def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files:

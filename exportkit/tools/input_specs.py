@@ -26,6 +26,8 @@ _HOW = "write a dtype and sizes, such as float32[2,3,224,224], or name a .pt, .n
 
 @dataclass(frozen=True)
 class InputSpec:
+    """One input as text describes it: a file, or a dtype and sizes."""
+
     keyword: str | None
     file: Path | None = None
     dtype: str = ""

@@ -17,6 +17,8 @@ from exportkit_onnx.registry import EMITTERS, emits_complex
 
 @dataclass
 class Complex:
+    """A complex tensor, as its real and imaginary parts."""
+
     real: Value
     imag: Value
 

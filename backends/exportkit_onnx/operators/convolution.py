@@ -236,9 +236,3 @@ for _dims in (1, 2, 3):
     emits(f"avg_pool{_dims}d")(_average_pool(_dims))
     emits(f"adaptive_avg_pool{_dims}d _adaptive_avg_pool{_dims}d")(_adaptive_average(_dims))
     emits(f"adaptive_max_pool{_dims}d")(_adaptive_max(_dims))
-
-
-@emits("col2im")
-def col2im(g: Builder, x: Value, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Value:
-    attributes = {"dilations": _each(dilation, 2), "pads": _each(padding, 2) * 2, "strides": _each(stride, 2)}
-    return batched(g, x, 1, lambda x: g.Col2Im(x, size, kernel, **attributes))

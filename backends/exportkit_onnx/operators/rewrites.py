@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -198,12 +197,6 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, generato
 rewrites("prims::hypot hypot")(lambda a, b: (a.double().square() + b.double().square()).sqrt())
 rewrites("prims::fmax fmax")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.maximum(a, b))))
 rewrites("prims::fmin fmin")(lambda a, b: torch.where(a.isnan(), b, torch.where(b.isnan(), a, torch.minimum(a, b))))
-rewrites("angle")(lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi) if not x.is_complex() else NotImplemented)
-rewrites("linalg_cross")(
-    lambda a, b, dim=-1: (
-        a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim) if a.ndim == b.ndim else NotImplemented
-    )
-)
 
 
 @rewrites("unique_consecutive")

@@ -1,6 +1,6 @@
 """A simulated GPU: tensors that claim `cuda:N`, hold their values on the CPU, and refuse to mix with other devices.
 
-It patches torch for the whole process, so it runs as a child; see `simulation`.
+It patches torch for the whole process, so it runs as a child; see `client`.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _HOST_INDICES = {aten.index, aten.index_put, aten.index_put_}
 
 
 class Placed(torch.Tensor):
+    """A tensor that claims a device, and holds its values on the CPU."""
+
     values_on_host: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -50,6 +52,8 @@ class Placed(torch.Tensor):
 
 
 class Simulator(_torch.DispatchMode):
+    """Runs operators on placed tensors, and raises where devices mix."""
+
     def __init__(self, home: torch.device) -> None:
         super().__init__()
         self.home = home

@@ -120,7 +120,7 @@ def _exhaustive(choices: list[list[Expr]]) -> bool:
 
 
 def _limits_inner_size(guard: Expr) -> bool:
-    """Its formula would tell a reader nothing."""
+    """True for a 0/1 guard on a derived size; it is reported in words."""
     return conditions.is_zero_one_guard(guard) and len(list(conditions.leaves(guard))) > 2
 
 

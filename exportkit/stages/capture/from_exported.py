@@ -27,6 +27,8 @@ _HIGHER = torch.ops.higher_order
 
 
 class Unpacker:
+    """Copies an ExportedProgram's graph into exportkit's form."""
+
     def __init__(self, name_weight: Callable[[torch.Tensor], str], name_module: Callable[[str], str]) -> None:
         self.name_weight, self.name_module = name_weight, name_module
         self.autocast: set[torch.dtype] = set()

@@ -35,6 +35,8 @@ from exportkit.stages.capture.weights import Weights
 
 @dataclass
 class Trace:
+    """The graph of one run of torch.export, and all that the run assumed and did."""
+
     decisions: list[Decision] = field(default_factory=list)
     guards: dict[Expr, source_lines.Line | None] = field(default_factory=dict)
     asked: dict[Expr, source_lines.Line | None] = field(default_factory=dict)  # what Python code was told about sizes
@@ -117,6 +119,8 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 class Tracer:
+    """Runs torch.export on one method of the view."""
+
     def __init__(
         self, view: View, entry: BoundMethod, weights: Weights, hide_tracing: bool, device: torch.device
     ) -> None:

@@ -20,6 +20,8 @@ def _identity(tensor: torch.Tensor) -> Any:
 
 
 class Weights:
+    """The table of the tensors that a model's traces use."""
+
     def __init__(self, view: View) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._held: dict[Any, str] = {}

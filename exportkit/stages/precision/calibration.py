@@ -15,7 +15,7 @@ from exportkit.graph import interpreter
 
 @dataclass
 class Spread:
-    """Of each channel of a tensor, or of the whole."""
+    """The range and moments of each channel of a tensor, or of the whole."""
 
     low: Tensor
     high: Tensor

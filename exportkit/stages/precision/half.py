@@ -71,6 +71,8 @@ _ACCUMULATING = ("scatter_add", "index_add", "scatter_reduce", "bincount", "embe
 
 @dataclass
 class Choice:
+    """The nodes that run in a half type, and those that do not."""
+
     half: set[Node]
     kept: dict[Node, str]  # in float32, and why
     error: float  # of the outputs, at worst

@@ -171,6 +171,8 @@ class Linear(Layer):
 
 
 class Convolution(Layer):
+    """A convolution that can run in int8."""
+
     def __init__(self, node: Node, program: Program, scheme: Int8Scheme, seen: Spread) -> None:
         named = arguments(node)
         weight = program.weights[named["weight"].target].detach()

@@ -1,1 +1,1 @@
-"""A temporary inference view of the model: wrappers bypassed, shards gathered, eval mode, on the host."""
+"""The user's arguments, turned into a view of the model and its bound methods."""

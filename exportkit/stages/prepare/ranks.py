@@ -24,7 +24,7 @@ _barriers_passed = [0]
 
 
 class Ranks:
-    """Talks through the group's store: unlike a collective, that can be waited on with a deadline of our own."""
+    """The ranks of one export. They talk through the group's store, which unlike a collective allows a deadline."""
 
     def __init__(self, sharded: bool) -> None:
         is_group = sharded and dist.is_available() and dist.is_initialized()

@@ -50,6 +50,8 @@ class Request:
 
 @dataclass
 class Prepared:
+    """A model's view, its bound methods and their free dims."""
+
     view: View
     entries: list[BoundMethod]
     free: dict[str, dynamic_shapes.FreeDims]

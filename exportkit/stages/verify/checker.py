@@ -35,12 +35,16 @@ Tensors = list[torch.Tensor]
 
 @dataclass
 class Passed:
+    """A probe that passed, with the file's outputs."""
+
     probe: Probe
     got: Tensors
     is_repeatable: bool
 
 
 class Checker:
+    """Runs probes on opened files, and collects the checks."""
+
     def __init__(self, program: Program, manifest: Manifest, accuracy: Accuracy, checks: list[Check]) -> None:
         self._checks, self.accuracy = checks, accuracy
         self.needs_cpu: str | None = None  # an operator that runs on no GPU

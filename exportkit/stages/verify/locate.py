@@ -79,6 +79,8 @@ class Lowering:
 
 
 class SimulatedLowering(Lowering):
+    """A lowering whose files run on the simulated GPU."""
+
     def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
         def run(inputs: Tensors) -> Tensors:
             (result,) = client.run(self.backend.name, path, [("forward", inputs)])

@@ -19,6 +19,8 @@ HEADS = ("Backend", "Precision", "Latency (ms)", "Speed-up", "Rows/s", "Size (MB
 
 @dataclass(frozen=True)
 class Measurement:
+    """One row of a benchmark."""
+
     backend: str  # or "eager"
     precision: str | None = None  # None is the model's own
     latency: float | None = None  # in seconds; None if there is a problem
@@ -34,6 +36,8 @@ class Measurement:
 
 @dataclass
 class Benchmark:
+    """The latency, size and error of each file that `bench` has tried."""
+
     device: str
     inputs: str  # the timed call
     rows: list[Measurement]  # eager first

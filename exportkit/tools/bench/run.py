@@ -27,6 +27,8 @@ from exportkit.tools.bench.timing import latency
 
 @dataclasses.dataclass
 class BenchmarkRun:
+    """The candidates of one benchmark, and where they are timed."""
+
     backends: list[Backend]
     precisions: list[str | None]
     device: torch.device

@@ -43,6 +43,8 @@ class Key:
 
 @dataclass(eq=False)
 class Slot:
+    """A place in the model that a checkpoint fills."""
+
     name: str  # without wrappers, so a `module` in it is a real submodule
     path: str  # as the model's own attributes spell it
     tensor: torch.Tensor | None  # None for a module's extra state
@@ -55,6 +57,8 @@ class Slot:
 
 @dataclass(eq=False)
 class Item:
+    """A value in a checkpoint."""
+
     name: str
     holder: str  # the mapping that it is in
     value: Any

@@ -37,6 +37,8 @@ class Inert(dict[Any, Any]):
 
 
 class Unpickler(pickle.Unpickler):
+    """Loads tensors and containers, and gives an inert stand-in for any other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         # Fresh lambdas, so that a pickle cannot set attributes on torch's own functions.
         if module == "torch._utils" and name in _REBUILDERS:

@@ -35,7 +35,7 @@ MARKER = torch.ops.exportkit.decision.default
 
 
 class TooManyPaths(CaptureError):
-    """No other choice of free dims would help."""
+    """A model has too many ways through its tests on values. No other choice of free dims would help."""
 
     def __init__(self, message: str, where: object = None, fix: str | None = None) -> None:
         rewrite = "write the choice as torch.where or torch.cond, and a loop as torch.while_loop."
@@ -44,6 +44,8 @@ class TooManyPaths(CaptureError):
 
 @dataclass
 class Decision:
+    """One test on a tensor's value in a trace, with the outcome that was forced."""
+
     answer: bool
     line: source_lines.Line | None
     site: tuple[Any, ...]  # the position in every calling frame
@@ -62,6 +64,8 @@ def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
 
 
 class BoolInterceptor(TorchFunctionMode):
+    """Gives Python's tests on traced tensors their forced outcomes, and marks each in the graph."""
+
     def __init__(
         self,
         view: View,

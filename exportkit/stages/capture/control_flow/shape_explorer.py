@@ -32,6 +32,8 @@ _SIZE_FIX = "use the size only in arithmetic and tensor operators, or fix the di
 
 
 class ShapeExplorer:
+    """Captures one method at enough sizes to find each variant of its graph."""
+
     def __init__(self, tracer: Tracer, free: FreeDims) -> None:
         self.tracer, self.free, self.entry = tracer, free, tracer.entry
         self.variants: list[ShapeVariant] = []
@@ -166,7 +168,7 @@ class ShapeExplorer:
         return compare.compare(got, want).agrees
 
     def _explore_guards(self, variant: ShapeVariant) -> None:
-        """Look beyond each guard in turn, keeping to those that came before it."""
+        """For each guard, find sizes that violate it and satisfy earlier guards; trace there."""
         for guard in list(variant.guards):
             involved = conditions.axes_in(guard)
             if guard not in variant.guards or conditions.equal_axes(guard) or involved & self._specialized_dims:

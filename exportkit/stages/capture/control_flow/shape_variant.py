@@ -22,7 +22,7 @@ Guards = dict[Expr, Line | None]
 
 @dataclass(eq=False)
 class ShapeVariant:
-    """The sizes that meet `guards`."""
+    """The traces of a method for the sizes that meet `guards`."""
 
     guards: Guards
     tree: Tree

@@ -43,6 +43,8 @@ def _fingerprint(nodes: Sequence[Node]) -> list[Any]:
 
 
 class PathExplorer:
+    """Traces one variant once for each sequence of outcomes of its tests on values."""
+
     def __init__(self, trace: Callable[[Sequence[bool]], Trace]) -> None:
         self._trace = trace
         self.traces: list[Trace] = []
@@ -77,7 +79,7 @@ class PathExplorer:
         return Tree(next(iter(subtrees.values())).trace, subtrees) if subtrees else None
 
     def _as_loop(self, given: list[bool], trace: Trace) -> Trace | None:
-        """A trace of two more rounds, if the last answer led back to the same question and only tensors change."""
+        """Detect a `while` loop: trace two more rounds and compare their graphs. Returns that trace."""
         index = len(given)
         if not given or trace.decisions[index].site[1:] != trace.decisions[index - 1].site[1:]:
             return None

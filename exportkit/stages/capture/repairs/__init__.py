@@ -13,14 +13,7 @@ from exportkit.eager import fast_path
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
 from exportkit.extension.registry import active_adapters
-from exportkit.stages.capture.repairs import (
-    cond_and_while,
-    hide_tracing,
-    legacy,
-    numpy_calls,
-    older_torch,
-    recurrent,
-)
+from exportkit.stages.capture.repairs import cond_and_while, hide_tracing, legacy, numpy_calls, older_torch, recurrent
 from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
 from exportkit.stages.capture.repairs.free_lengths import FreeLengths
@@ -31,6 +24,8 @@ from exportkit.stages.capture.repairs.size_loops import SizeLoops
 
 
 class Repairs:
+    """The patches and function modes of a method's traces. Some are switched on only after a failure."""
+
     def __init__(self, view: View, hides_tracing: bool) -> None:
         self._hides_tracing = hides_tracing
         self._view, self._namespaces = view, view.namespaces

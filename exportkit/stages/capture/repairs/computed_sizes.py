@@ -22,6 +22,8 @@ _INTERPOLATE = inspect.signature(F.interpolate)
 
 
 class ComputedSizes(TorchFunctionMode):
+    """Keeps resizing and pooling traceable where their amounts follow from sizes."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention and len(args) > 2:
             _torch.assume(args[1].shape[-2] == args[2].shape[-2])  # the CPU kernel would read out of bounds

@@ -1,4 +1,4 @@
-"""torch.cond and torch.while_loop, traced in line between markers that `blocks` then turns into subgraphs.
+"""torch.cond and torch.while_loop, traced in line between markers that `subgraphs` then turns into subgraphs.
 
 torch's own versions compile their functions with dynamo, which sees none of the other repairs.
 """

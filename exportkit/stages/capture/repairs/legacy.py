@@ -21,6 +21,8 @@ class _Variable(type):
 
 
 class LegacyMethods(TorchFunctionMode):
+    """Replaces `.data`, `.new` and `.type` by their modern equivalents."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()

@@ -86,6 +86,8 @@ class Cache:
 
 
 class Lookups:
+    """Turns a lookup by a symbolic size into comparisons with the table's keys."""
+
     def __init__(self) -> None:
         self._not_caches: dict[int, Any] = {}
         self.presumed: dict[int, Cache] = {}

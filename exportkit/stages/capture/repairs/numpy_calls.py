@@ -41,6 +41,8 @@ def _refuse(self: Any, *_: Any, **__: Any) -> Any:
 
 
 class TracedNumpy(TorchFunctionMode):
+    """Makes `tensor.numpy()` give a traced array."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.numpy and _torch.is_fake(args[0]):
             return _torch.numpy_emulation().asarray(args[0])

@@ -24,6 +24,8 @@ add_shadow_op(_QUANTILE.scalar, _quantile)
 
 
 class OlderTorch(TorchFunctionMode):
+    """Traces `quantile` and 0-dim indices as newer torch does."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = dict(kwargs or {})
         if func in (torch.quantile, Tensor.quantile) and len(args) > 1 and "out" not in named:

@@ -78,6 +78,8 @@ def _sqrt(value: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
 
 
 class SymbolicNumbers:
+    """Shadows the builtins that would turn a symbolic number into a plain one."""
+
     def __init__(self, namespaces: list[Namespace]) -> None:
         self._models = namespaces
         self._seen: dict[int, Namespace] = {}

@@ -52,7 +52,7 @@ add_shadow_op(aten._pad_packed_sequence.default, _padded)
 
 
 class RecurrentLayers(TorchFunctionMode):
-    """torch's shape function for an RNN steps through time, which fixes the length."""
+    """Traces shadow operators for RNNs, whose own shape function steps through time and so fixes the length."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LAYERS and not kwargs:

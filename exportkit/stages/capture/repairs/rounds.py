@@ -25,6 +25,8 @@ GAP_LENGTH = 1 << 16
 
 
 class UnlikeRounds(CaptureError):
+    """A loop over a free size cannot be rolled."""
+
     def __init__(self) -> None:
         super().__init__("The rounds of a loop over a free size differ in more than their tensors.")
 
@@ -40,6 +42,8 @@ GAP = torch.empty(()).as_subclass(_Gap)
 
 @dataclass
 class Growing:
+    """A list that gets items in each round of a loop."""
+
     items: list[Any]
     step: int  # items in each round
     untraced: Any = 0  # rounds that have passed without being traced
@@ -61,7 +65,7 @@ def _is_index_free(value: Any) -> bool:
 
 
 class Induction:
-    """Made before a loop's first round, and told of the start and end of each later one."""
+    """The proof that a loop's rounds are alike. It is made before the first, and told of each later one."""
 
     def __init__(self, view: View, carries_counters: bool) -> None:
         self._view, self._carries_counters = view, carries_counters

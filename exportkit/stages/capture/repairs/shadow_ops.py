@@ -1,5 +1,5 @@
-"""For an operator whose own shape function fixes a size or is missing, a twin with a better one is traced in its
-place, and `unpack` puts the real operator back."""
+"""For an operator whose own shape function fixes a size or is missing, a shadow with a better one is traced in its
+place, and `from_exported` puts the real operator back."""
 
 from __future__ import annotations
 

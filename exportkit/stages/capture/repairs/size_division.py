@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class SizeDivision(TorchFunctionMode):
-    """Off until a trace that divided so has failed: other code may use the quotient as the tensor that it is."""
+    """Makes the quotient a size. It is off until a trace has failed, since other code may need the tensor."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """`for` loops whose length is a free size: over `range(size)`, or over the rows of a tensor.
 
-Three rounds are traced between markers: the first as it is, then two with a symbolic index, from which `rolling`
+Three rounds are traced between markers: the first as it is, then two with a symbolic index, from which `reroll_loops`
 builds a real loop. A list that gets one tensor in each round may be handed to torch.stack or torch.cat.
 """
 
@@ -60,6 +60,8 @@ class _Steps:
 
 
 class SizeLoops(TorchFunctionMode):
+    """Traces three rounds of each `for` over a free size, between markers."""
+
     def __init__(self, view: View, carries_counters: bool) -> None:
         super().__init__()
         self._view, self._carries_counters = view, carries_counters

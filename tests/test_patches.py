@@ -1,0 +1,288 @@
+"""Each patch has its targets, is listed in the docs, and is needed: its scenario fails without it."""
+
+import importlib
+import itertools
+import math
+import pkgutil
+import random
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import exportkit
+import test_detection
+from exportkit._infra import version
+from exportkit.batch import run_job
+from exportkit.plugin import Patch
+from support import Net, assert_same, mlp, python, rows
+
+ROOT = Path(__file__).parents[1]
+HOMES = [
+    "exportkit._infra.patches",
+    *(f"{file.parent.name}.patches" for file in sorted(ROOT.glob("*/exportkit_*/patches.py"))),
+]
+PATCHES = {
+    name: patch
+    for home in HOMES
+    for name, patch in vars(importlib.import_module(home)).items()
+    if isinstance(patch, Patch)
+}
+
+
+def exports(function, *batches, backend="onnx", **members):
+    """A scenario: the file must equal the model at other batches."""
+
+    def scenario(_):
+        model = Net(function, **members)
+        artifact = exportkit.export(model, *rows(3), backend=backend)
+        for (x,) in rows(*batches or (2, 40)):
+            assert_same(artifact(x), model(x))
+
+    return scenario
+
+
+def warning_is_kept_from_the_user(request):
+    shown = []
+    request.getfixturevalue("monkeypatch").setattr(warnings, "showwarning", lambda *given: shown.append(given))
+    exportkit.export(Net(lambda s, x: warnings.warn("noise", stacklevel=1) or x * 2), *rows(2))
+    assert not shown
+
+
+def printing_is_kept_from_the_user(request):
+    captured = request.getfixturevalue("capsys")
+    exportkit.capture(
+        Net(lambda s, x: (type(x) is torch.Tensor or print("graph", file=sys.stderr), x * 2)[1]), *rows(2)
+    )
+    assert "graph" not in captured.readouterr().err
+
+
+def nothing_is_compiled(_):
+    def compiler(graph, inputs):
+        raise RuntimeError("compiled")
+
+    torch._dynamo.reset()
+    doubled = torch.compile(lambda x: x * 2, backend=compiler)
+    exportkit.export(Net(lambda s, x: doubled(x)), *rows(2))
+
+
+def cuda_autocast_stays_off(_):
+    def forward(self, x):
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            return x * (2 + torch.is_autocast_enabled("cuda"))
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+
+    assert_same(exportkit.export(Net(forward), *rows(2))(torch.ones(2, 6)), torch.full((2, 6), 2.0))
+
+
+def collective_is_erased(request):
+    request.getfixturevalue("group_of_one")
+    exports(lambda s, x: (dist.all_reduce(y := s.a(x)), y)[1])(request)
+
+
+def python_draw_is_refused(_):
+    with pytest.raises(exportkit.CaptureError, match="random"):
+        exportkit.export(Net(lambda s, x: x * (1 + (random.random() < 1e-9))), *rows(2))
+
+
+def padding_is_zeroed(_):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 1)
+    model = Net(lambda s, x, padding: s.encoder(x, src_key_padding_mask=padding), encoder=encoder)
+    call = torch.randn(2, 3, 6), torch.arange(3) >= torch.tensor([[3], [1]])
+    with torch.no_grad():
+        assert_same(exportkit.export(model, call)(*call), model(*call))
+
+
+def replicas_leave_the_weights_alone(_):
+    model = nn.DataParallel(
+        Net(lambda s, x: (s.a.weight.data.clamp_(-0.01, 0.01), s.a(x))[1]).cuda(), [0, torch.cuda.device_count() - 1]
+    )
+    exportkit.export(model, torch.randn(4, 6).cuda())
+    assert model.module.a.weight.max() > 0.01
+
+
+def other_thread_is_not_exporting(_):
+    def forward(self, x):
+        (other := threading.Thread(target=lambda: seen.append(torch.compiler.is_exporting()))).start()
+        other.join()
+        return x * 2
+
+    seen = []
+    exportkit.capture(Net(forward), *rows(2))
+    assert seen and not any(seen)
+
+
+def in_autocast(self, x):
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        return self.a(x).float().round(decimals=-1)
+
+
+def doubling(self, x):
+    return torch.cond(x.sum() > 0, lambda: torch.from_numpy(x.numpy() * 2), lambda: -x)
+
+
+def cond_sees_the_other_patches(_):
+    assert_same(exportkit.export(Net(doubling), *rows(3), verify=False)(torch.ones(2, 6)), torch.full((2, 6), 2.0))
+
+
+@torch.library.custom_op("tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().create_unbacked_symint()))
+
+
+def selection_may_be_empty(_):
+    model = Net(lambda s, x: x * 2 if positives(x).shape[0] == 0 else x)
+    assert_same(
+        exportkit.export(model, *rows(3), backend="torchscript", verify=False)(-torch.ones(2, 6)), -2 * torch.ones(2, 6)
+    )
+
+
+def summing(self, x):
+    total = x[0] * 0
+    for index in range(x.shape[0]):
+        total = total.tanh() + x[index]
+    return total
+
+
+def packed(self, x):
+    lengths = (x[:, 0] > 0).long().cpu() + 1
+    return self.rnn(nn.utils.rnn.pack_padded_sequence(x.view(-1, 2, 3), lengths, True, False))[1][0]
+
+
+def reads_are_noted(request):
+    safetensors.torch.save_file({"x": torch.ones(1)}, file := request.getfixturevalue("tmp_path") / "x.safetensors")
+    with run_job._noting_reads((noted := []).append):
+        safetensors.torch.load_file(file)
+    assert str(file) in noted
+
+
+def skips(target):
+    """A scenario for a patch that only saves time: the slow function must not be called."""
+
+    def scenario(request):
+        request.getfixturevalue("monkeypatch").setattr(target, lambda *_: 1 / 0)
+        captured = exportkit.capture(mlp(), *rows(2))
+        if "serde" in target:
+            exportkit.export(captured, backend="pt2", verify=False)
+
+    return scenario
+
+
+def package_checks_its_inputs(_):
+    artifact = exportkit.export(nn.Conv2d(3, 8, 1), torch.randn(2, 3, 9, 9), backend="aoti", verify=False)
+    assert len(artifact(torch.randn(40, 3, 9, 9))) == 40
+
+
+def experts_export(_):
+    import transformers
+
+    sizes = dict(vocab_size=99, hidden_size=16, intermediate_size=16, num_attention_heads=2, num_key_value_heads=1)
+    exportkit.export(
+        transformers.MixtralModel(transformers.MixtralConfig(**sizes, num_hidden_layers=1, num_local_experts=2))
+    )
+
+
+def library_is_told_that_it_runs_eagerly(request):
+    from transformers import utils
+
+    exports(lambda s, x: x * (2 if utils.is_tracing(x) else 3))(request)
+
+
+def detector(_):
+    test_detection.detector_captures()
+
+
+through_numpy = exports(lambda s, x: torch.from_numpy(np.exp(x.numpy())))
+SCENARIOS = {
+    "WARNINGS": warning_is_kept_from_the_user,
+    "COMPILED_CODE": nothing_is_compiled,
+    "CUDA_CALLS": lambda _: exportkit.export(Net(lambda s, x: torch.cuda.set_device(63) or x * 2), *rows(2)),
+    "CUDA_AUTOCAST": cuda_autocast_stays_off,
+    "COLLECTIVES": collective_is_erased,
+    "PYTHON_RANDOM": python_draw_is_refused,
+    "FAST_PATH": padding_is_zeroed,
+    "REPLICA_THREADS": replicas_leave_the_weights_alone,
+    "STDERR": printing_is_kept_from_the_user,
+    "EXPORT_FLAGS": other_thread_is_not_exporting,
+    "EXPORT_CONSTRAINTS": exports(lambda s, x: x if len(kept := x[x > 0]) == 0 else x * kept.mean()),
+    "EXPORT_REGIONS": exports(in_autocast),
+    "EXPORT_VERIFIER": skips("torch.export.ExportedProgram.validate"),
+    "UNBACKED_SIZES": selection_may_be_empty,
+    "BOOL_TESTS": exports(lambda s, x: x if x.sum() > 0 else -x),
+    "COND_AND_WHILE": cond_sees_the_other_patches,
+    "SIZE_LOOKUPS": exports(lambda s, x: x * {40: 2}.get(x.shape[0], 1)),
+    "SIZE_CONVERSIONS": exports(lambda s, x: x * int(x.shape[0])),
+    "NUMBER_BUILTINS": exports(lambda s, x: x * float(x.shape[0])),
+    "SQUARE_ROOTS": exports(lambda s, x: x * math.sqrt(x.shape[0])),
+    "SIZE_LOOPS": exports(summing),
+    "LEGACY_CONSTRUCTORS": exports(lambda s, x: x + torch.FloatTensor([x.size(0)])),
+    "RNN_CHECKS": exports(packed, rnn=nn.GRU(3, 2)),
+    "NUMPY_CALLS": through_numpy,
+    "NUMPY_PROTOCOL": through_numpy,
+    "HIDE_TRACING": exports(lambda s, x: x * (2 if torch.compiler.is_compiling() else 3)),
+    "SAFETENSORS_READS": reads_are_noted,
+    "CANONICAL_FORM": skips("torch._export.serde.serialize.canonicalize"),
+    "INPUT_CHECKS": package_checks_its_inputs,
+    "KERNEL_CHOICES": package_checks_its_inputs,
+    "GROUPED_EXPERTS": experts_export,
+    "TRACING_FLAG": library_is_told_that_it_runs_eagerly,
+    "BATCHED_NMS": lambda _: test_detection.nms_exports(),
+    "KEYPOINTS": lambda _: test_detection.keypoints_export(),
+    **dict.fromkeys(["ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"], detector),
+}
+SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"]
+MARKS = {"REPLICA_THREADS": pytest.mark.gpu, **dict.fromkeys(SLOW, pytest.mark.slow)}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in PATCHES])
+def test_patch_is_needed(name, request):
+    SCENARIOS[name](request)
+    with pytest.MonkeyPatch.context() as change, pytest.raises((Exception, pytest.fail.Exception)):
+        change.setattr(PATCHES[name], "enabled", False)
+        SCENARIOS[name](request)
+
+
+def test_every_target_exists_and_is_in_the_docs():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    for name, patch in PATCHES.items():
+        assert f"| `{name}` |" in page and patch.why in page, name
+        for target in patch.targets:
+            owner = target.rpartition(".")[0]
+            is_optional = patch.adds or target.endswith(("*", "need_use_acc_helper"))
+            assert pkgutil.resolve_name(owner if is_optional else target), target
+
+
+def test_missing_target_raises_and_an_untested_torch_is_named(monkeypatch):
+    exportkit.capture(mlp(), *rows(2))
+    monkeypatch.delattr("torch.export._trace._verify_nn_module_stack")
+    monkeypatch.setattr(version, "NEWEST_TESTED_TORCH", (2, 0))
+    with pytest.raises(exportkit.ExportError, match=r"(?s)must replace .*_verify_nn_module_stack.*newer than 2\.0"):
+        exportkit.capture(mlp(), *rows(2))
+
+
+def test_undeclared_target_raises():
+    with pytest.raises(ValueError, match="not among"):
+        Patch(("itertools.chain",), "").swap(itertools, "count", None)
+
+
+def test_onnx_needs_no_torchscript(tmp_path):
+    code = """
+import sys, torch, torch._dynamo
+del torch._C._jit_pass_inline, torch._C._jit_pass_dce, torch.jit._script.script, torch.jit._serialization
+import exportkit
+model = exportkit.load_weights(torch.nn.Linear(3, 2), torch.nn.Linear(3, 2).state_dict())
+print(exportkit.verify(exportkit.export(model, torch.ones(2, 3), path=sys.argv[1]).path).status)
+"""
+    assert python(code, tmp_path / "m.onnx").strip() == "passed"
