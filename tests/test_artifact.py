@@ -165,7 +165,7 @@ def test_file_from_a_newer_torch_is_explained(tmp_path, monkeypatch):
     def older_parser(*_, **__):
         raise RuntimeError("Unknown type name 'NoneType'")
 
-    monkeypatch.setattr("exportkit.plugin.load_script", older_parser)
+    monkeypatch.setattr("exportkit_torchscript.load_script", older_parser)
     with pytest.raises(exportkit.ArtifactError, match=r"NoneType.*written by torch 9.1.0, and this is"):
         exportkit.load(path)
 

@@ -80,7 +80,7 @@ def a_failure_on_one_rank_raises_on_all(rank, folder):
     ]:
         with pytest.raises(exportkit.ExportError) as caught:
             exportkit.export(model, **{"path": folder / "never.onnx"} | arguments)
-        assert (f"Rank {culprit} failed" in str(caught.value)) == (rank != culprit)
+        assert (f"Rank {culprit} failed" in str(caught.value)) == (rank != culprit), caught.value
     assert not (folder / "never.onnx").exists()
     train(model, x)
 

@@ -68,5 +68,5 @@ def test_tokenizer_output_is_taken_as_keywords():
 
 def test_generate_is_refused_at_once():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
-    with pytest.raises(exportkit.InputError, match="Decoders with a cache"):
+    with pytest.raises(exportkit.InputError, match="docs on decoders"):
         exportkit.export(model.generate, text(2, 3)[0])

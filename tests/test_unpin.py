@@ -78,7 +78,7 @@ def test_a_failed_check_leaves_no_file(tmp_path, monkeypatch):
     source = pin(jit.trace(Net(lambda s, x: x + torch.ones(6)), torch.ones(2, 6)), tmp_path / "pinned.pt")
     with pytest.raises(exportkit.InputError, match="itself fails"):
         exportkit.unpin(source, tmp_path / "new.pt", torch.ones(2, 5))
-    monkeypatch.setattr("exportkit.unpinning._rewrite", lambda *_: [])
+    monkeypatch.setattr("exportkit.tools.unpin._rewrite", lambda *_: [])
     with pytest.raises(exportkit.VerifyError, match="simulated"):
         exportkit.unpin(tmp_path / "cpu.pt", tmp_path / "new.pt", torch.ones(2, 6))
     with pytest.raises(exportkit.ArtifactError, match="cannot be lifted"):

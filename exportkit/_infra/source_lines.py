@@ -40,9 +40,7 @@ class Line:
 def is_users(file: str) -> bool:
     """Model libraries count as the user's code; torch, the standard library and generated code do not."""
     standard = file.startswith(_STDLIB) and "site-packages" not in file
-    return not (
-        standard or is_own(file) or file.startswith((_TORCH, "<frozen", "<eval_with_key", "<string")) or "sympy" in file
-    )
+    return not (standard or is_own(file) or file.startswith((_TORCH, "<frozen", "<eval_with_key")) or "sympy" in file)
 
 
 def is_own(file: str) -> bool:

@@ -63,7 +63,7 @@ def check_target(path: Path, recognizes: Recognizer, new: Manifest | None = None
         raise ArtifactError(f"{file} exists and is not a manifest; it would be lost.", fix=_MOVE)
     for name in new.files if new else [] if path.is_dir() else [path.name]:
         file = path.parent / name
-        if blocking := next((path.parent / up for up in Path(name).parents if (path.parent / up).is_file()), None):
+        if blocking := next((path.parent / up for up in Path(name).parents[:-1] if (path.parent / up).is_file()), None):
             raise ArtifactError(f"{blocking} is a file, where the artifact needs a folder.", fix=_MOVE)
         if not file.exists() or (file.is_file() and not file.stat().st_size):
             continue

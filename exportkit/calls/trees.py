@@ -209,9 +209,11 @@ def _imported(name: Any) -> Any:
 
 
 def _maker(spec: TreeSpec, can_rebuild: Callable[[type], bool]) -> Callable[[list[Any]], Any]:
+    cls = _imported(spec.value)
+    if spec.kind == "tuple" and getattr(cls, "n_fields", None) == len(spec.keys):  # as `torch.max` returns
+        return cls
     if spec.kind in ("list", "tuple"):
         return list if spec.kind == "list" else tuple
-    cls = _imported(spec.value)
     keys: Any = spec.keys
     if spec.kind == "namedtuple":
         if cls is None or getattr(cls, "_fields", None) != keys:

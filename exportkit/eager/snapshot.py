@@ -117,8 +117,10 @@ def _slots(value: Any) -> Iterator[Variable]:
 
 
 def _contents(holder: Any) -> Any:
-    """By `items`, since a subclass's `__getitem__` may give something other than what it holds."""
-    return dict(holder.items()) if isinstance(holder, dict) else list(holder)
+    if not isinstance(holder, dict):
+        return list(holder)
+    # A subclass's `__getitem__` may give something other than what it holds. A plain copy hashes no key again.
+    return dict(holder if type(holder).__getitem__ is dict.__getitem__ else holder.items())
 
 
 def _same(holder: Any, saved: Any) -> bool:
@@ -264,9 +266,9 @@ def _differences(place: _Place, holder: Any, saved: Any) -> Iterator[Change]:
         if not all(isinstance(key, str) for key in holder) and not _same(
             list(holder), list(saved)
         ):  # a cache, whose keys may be symbolic
-            yield Change(place.path, saved, dict(holder.items()), refill, place.assign, place.is_ambient, holder)
+            yield Change(place.path, saved, _contents(holder), refill, place.assign, place.is_ambient, holder)
             return
-        before, after = saved, dict(holder.items())
+        before, after = saved, _contents(holder)
     elif isinstance(holder, list) and len(holder) == len(saved):
         before, after = dict(enumerate(saved)), dict(enumerate(holder))
     else:

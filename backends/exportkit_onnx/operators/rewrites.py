@@ -236,4 +236,4 @@ def embedding_bag(
     pooled = spare.scatter_reduce(
         0, _by_rows(spare, 0, owners, rows), rows, ("sum", "mean", "amax")[mode], include_self=False
     )
-    return [pooled[:-1], *[owners] * 3]
+    return [pooled[:-1], *(offsets.new_zeros(0) for _ in range(3))]
