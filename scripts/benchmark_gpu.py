@@ -120,7 +120,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="tiny stand-ins for the models, to try the script")
     options = parser.parse_args()
     candidates = [(*row, tool) for row in itertools.product(MODELS, PRECISIONS) for tool in options.tools]
-    together, end, cells = os.cpu_count(), time.monotonic() + options.seconds, {}
+    together, end, cells = min(len(os.sched_getaffinity(0)), 8), time.monotonic() + options.seconds, {}
     for start in (starts := range(0, len(candidates), together)):
         share = (end - time.monotonic()) / (len(starts) - start // together)
         cells |= run_together(candidates[start : start + together], options.small, time.monotonic() + 0.9 * share)

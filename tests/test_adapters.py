@@ -41,7 +41,7 @@ class OwnAdapter(Adapter):
     def normalize_call(self, model, method, call):
         return Call(*(torch.tensor(arg) if isinstance(arg, list) else arg for arg in call.args))
 
-    def dim_roles(self, path, tensor):
+    def dim_roles(self, model, path, tensor):
         return {1: "past"} if path.endswith(".rows") else {}
 
     def can_rebuild(self, cls):
@@ -133,3 +133,17 @@ def test_keys_that_transformers_renames_on_saving(kind, tmp_path):
     torch.testing.assert_close(loaded.module.state_dict(), saved.state_dict(), rtol=0, atol=0, check_device=False)
     with pytest.raises(exportkit.CheckpointError, match="does not fit"):
         exportkit.load_weights(build(num_hidden_layers=2), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("hook", "answer", "message"),
+    [
+        ("trace_patches", lambda *_: 1 / 0, "OwnAdapter fails in `trace_patches`"),
+        ("dim_roles", lambda *_: {1: "time"}, "the roles are"),
+        ("dim_roles", lambda *_: {2: "sequence"}, "it has 2 dims"),
+    ],
+)
+def test_fault_of_an_adapter_is_named(own, monkeypatch, hook, answer, message):
+    monkeypatch.setattr(OwnAdapter, hook, answer)
+    with pytest.raises(exportkit.PrepareError, match=message):
+        exportkit.capture(mlp(), *rows(2))

@@ -95,6 +95,21 @@ def test_folder_is_replaced_whole_but_no_foreign_one(tmp_path):
         exportkit.export(mlp(), *rows(2), backend=Folder(), path=path / "data")
 
 
+def test_side_file_of_another_artifact_is_kept(tmp_path):
+    artifact = exportkit.export(mlp(), *rows(2), backend=Pair(), path=tmp_path / "m.v1", verify=False)
+    with pytest.raises(exportkit.InputError, match="both the pair file and its side file"):
+        artifact.save(tmp_path / "copy.body")
+    artifact.save(tmp_path / "m.v2")
+    with pytest.raises(exportkit.ArtifactError, match=r"belongs to the artifact m\.v1"):
+        exportkit.export(nn.Linear(6, 1), *rows(2), backend=Pair(), path=tmp_path / "m.v2", verify=False)
+
+
+def test_suffix_in_two_parts(monkeypatch):
+    zipped = type("Zipped", (Pair,), {"suffix": ".onnx.gz"})
+    monkeypatch.setitem(installed(), "pair", SimpleNamespace(load=lambda: zipped, dist=None))
+    assert find_backend(None, Path("m.onnx.gz")).name == "pair"
+
+
 class Unguarded(Pair):
     def lower(self, program, path, options):
         for node in (node for node in program.nodes() if node.target in plugin.ASSERTIONS):
@@ -118,8 +133,27 @@ class Telling(Pair):
         return lowered
 
 
+class Scribbling(Pair):
+    def load(self, path, device):
+        runner = super().load(path, device)
+        return lambda method, inputs: (runner(method, inputs), inputs[0].zero_())[0]
+
+
+class Boundless(Pair):
+    def lower(self, program, path, options):
+        return Lowered(super().lower(program, path, options).side_files, limits={"batch": (1, 64)})
+
+
 @pytest.mark.parametrize(
-    ("cls", "rule"), [(Unguarded, "value_guard"), (Forgetful, "renaming"), (Crashing, "methods"), (Telling, "layers")]
+    ("cls", "rule"),
+    [
+        (Unguarded, "value_guard"),
+        (Forgetful, "renaming"),
+        (Crashing, "methods"),
+        (Telling, "layers"),
+        (Scribbling, "inputs_stay"),
+        (Boundless, "layers"),
+    ],
 )
 def test_conformance_fails_a_faulty_backend(cls, rule):
     with pytest.raises(AssertionError, match=f"breaks the rule '{rule}'"):

@@ -9,8 +9,12 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import exportkit
+from exportkit.batch import Job, convert
+from exportkit.eager.kernels import plain_kernels
+from exportkit.graph import interpreter
 from exportkit_onnx import OnnxBackend, OnnxOptions
 from support import ON_MOCK, Net, assert_same, convnet, jit, mlp, python, rows
 from test_devices import HARD_CODED, uses_devices
@@ -293,3 +297,49 @@ def test_operator_for_the_cpu_only_gives_a_file_for_the_cpu():
     artifact = exportkit.export(model, x[:2], backend="torchscript")
     assert artifact.report.status == "passed" and artifact.devices == [torch.device("cpu")]
     assert_same(artifact(x), model(x))
+
+
+def test_batch_job_has_the_gpu_of_its_worker(tmp_path):
+    ready = "import mock_gpu; mock_gpu.install()" if ON_MOCK else "pass"
+    (tmp_path / "m.py").write_text(f"import torch\ndef build():\n {ready}\n return torch.nn.Linear(6, 6).cuda()")
+    job = Job("m.py:build", name="m", inputs=["float32[2,6]"], backends=["torchscript"], folder=str(tmp_path))
+    (result,) = convert([job], tmp_path / "out")
+    assert not result.error
+    assert "cuda:0" in exportkit.load(next((tmp_path / "out").rglob("*.pt"))).report.devices
+
+
+def test_recurrent_layer_and_device_context_stay_on_the_gpu(monkeypatch):
+    def forward(self, x):
+        assert x.is_cuda
+        self.lstm.flatten_parameters()
+        with torch.cuda.device(0):
+            return self.lstm(x)[0]
+
+    model = Net(forward, lstm=nn.LSTM(6, 4, batch_first=True)).cuda()
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: tensor.is_cuda)
+    assert not any("on the host" in note for note in exportkit.export(model, torch.randn(2, 3, 6).cuda()).report.lifted)
+
+
+def test_random_model_stays_on_the_gpu():
+    model = Net(lambda s, x: s.a(x) + torch.randn_like(x)).cuda()
+    assert not any("on the host" in note for note in exportkit.export(model, torch.randn(2, 6).cuda()).report.lifted)
+
+
+def test_reference_has_no_fused_kernel_for_masks():
+    flags = torch.backends.cuda
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
+        with plain_kernels():
+            assert not (flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled())
+        assert flags.mem_efficient_sdp_enabled() and flags.cudnn_sdp_enabled()
+
+
+def test_judge_moves_to_the_host_when_the_gpu_is_full(monkeypatch):
+    def run(*arguments, device=interpreter.HOST, **named):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(*arguments, device=device, **named)
+
+    real = interpreter.run
+    monkeypatch.setattr(interpreter, "run", run)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(6))).cuda()
+    assert exportkit.export(model, torch.randn(4, 64).cuda(), precision="fp16").report.status == "passed"

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import math
+import os
 import pkgutil
 import random
 import sys
@@ -108,6 +109,23 @@ def replicas_leave_the_weights_alone(_):
     )
     exportkit.export(model, torch.randn(4, 6).cuda())
     assert model.module.a.weight.max() > 0.01
+
+
+def fork_after_warm_up_has_its_gpu(_):
+    code = """
+import os, sys, torch, exportkit
+from exportkit import _torch
+_torch.tracing.patches.CUDA_START.enabled = sys.argv[1] == "True"
+with _torch.without_starting_cuda():
+    exportkit.capture(torch.nn.Linear(2, 2), torch.ones(2, 2))
+if not os.fork():
+    del os.environ["CUDA_VISIBLE_DEVICES"], os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    print(torch.empty(1, device="cuda").device, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    assert "cuda:0" in python(code, PATCHES["CUDA_START"].enabled, env=os.environ | hidden)
 
 
 def other_thread_is_not_exporting(_):
@@ -232,6 +250,7 @@ SCENARIOS = {
     "NUMPY_CALLS": through_numpy,
     "NUMPY_PROTOCOL": through_numpy,
     "HIDE_TRACING": exports(lambda s, x: x * (2 if torch.compiler.is_compiling() else 3)),
+    "CUDA_START": fork_after_warm_up_has_its_gpu,
     "SAFETENSORS_READS": reads_are_noted,
     "CANONICAL_FORM": skips("torch._export.serde.serialize.canonicalize"),
     "INPUT_CHECKS": package_checks_its_inputs,
@@ -243,7 +262,7 @@ SCENARIOS = {
     **dict.fromkeys(["ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"], detector),
 }
 SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"]
-MARKS = {"REPLICA_THREADS": pytest.mark.gpu, **dict.fromkeys(SLOW, pytest.mark.slow)}
+MARKS = {"REPLICA_THREADS": pytest.mark.gpu, "CUDA_START": pytest.mark.gpu, **dict.fromkeys(SLOW, pytest.mark.slow)}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in PATCHES])

@@ -53,7 +53,7 @@ class TransformersAdapter(Adapter):
             )
         return call
 
-    def dim_roles(self, path: str, tensor: torch.Tensor) -> Mapping[int, Role]:
+    def dim_roles(self, model: nn.Module, path: str, tensor: torch.Tensor) -> Mapping[int, Role]:
         return {2: "past"} if tensor.ndim == 4 and _GROWING_CACHE.search(path) else {}
 
     def trace_patches(self, model: nn.Module, hide_tracing: bool) -> Iterable[Swap]:

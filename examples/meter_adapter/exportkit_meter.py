@@ -21,8 +21,8 @@ class MeterAdapter(Adapter):
     def default_example(self, model):
         return torch.randn(2, 160) if type(model).__module__ == "meter" else None
 
-    def dim_roles(self, path, tensor):
-        return {1: "sequence"} if path == "samples" else {}
+    def dim_roles(self, model, path, tensor):
+        return {1: "sequence"} if type(model).__module__ == "meter" and path == "samples" else None
 
     def trace_patches(self, model, hide_tracing):
         import meter

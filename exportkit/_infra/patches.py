@@ -20,7 +20,7 @@ CUDA_CALLS = Patch(
     (
         *(f"torch.cuda.{name}Tensor" for name in _TYPES),
         *_of("torch.cuda", "synchronize current_device set_device device.__init__ device.__enter__ device.__exit__"),
-        "torch.nn.parallel.data_parallel",
+        *_of("torch.nn", "parallel.data_parallel RNNBase.flatten_parameters"),
     ),
     "Code that names a GPU runs on the model's one device.",
 )
@@ -104,6 +104,9 @@ NUMPY_PROTOCOL = Patch(
 HIDE_TRACING = Patch(
     _of("torch.compiler", "is_compiling is_exporting"), "The model's code for eager calls is captured."
 )
+
+# While a batch worker warms up.
+CUDA_START = Patch(("torch._C._ensureCUDADeviceGuardSet",), "A trace would start CUDA, which a fork cannot then use.")
 
 # While a batch job builds its model.
 

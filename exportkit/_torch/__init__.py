@@ -69,6 +69,7 @@ from exportkit._torch.tracing import (
     untraced,
     with_own_symbol,
     without_compiling,
+    without_starting_cuda,
 )
 
 __all__ = [
@@ -137,5 +138,6 @@ __all__ = [
     "with_own_symbol",
     "without_compiling",
     "without_function_modes",
+    "without_starting_cuda",
     "written_arguments",
 ]

@@ -183,3 +183,8 @@ def trace_alone(
         }
         with enable_python_dispatcher():
             return make_fx(function, pre_dispatch=not open_composites)(*inputs), assumptions
+
+
+def without_starting_cuda() -> Any:
+    """A context for traces in a process that will fork."""
+    return patches.CUDA_START.on(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)

@@ -186,7 +186,7 @@ def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = 
     wanted = devices or [device]
     store.finish_pending(file)
     if not (file.name and manifest_path(file).exists()):
-        if not file.is_file():
+        if not (file.is_file() or (file.is_dir() and find_backend(None, file).recognizes(file))):
             raise ArtifactError(f"{file} is not a file.")
         if len(wanted) > 1:
             raise InputError(f"{file.name} has no manifest, so it is not known whether its batches can be split.")

@@ -74,14 +74,21 @@ def check_target(path: Path, recognizes: Recognizer, new: Manifest | None = None
         if earlier and name in earlier.files:
             if _is_checkpoint(file) and FileRecord.of(file) != earlier.files[name]:
                 raise ArtifactError(f"{file} is a checkpoint; it would be lost.", fix=_MOVE)
+            if new and new.files[name] != earlier.files[name]:
+                _check_unshared(file, path)
         elif not (new and new.files[name].size == file.stat().st_size and new.files[name] == FileRecord.of(file)):
             _check_foreign(file, path, recognizes)
 
 
-def _check_foreign(file: Path, path: Path, recognizes: Recognizer) -> None:
+def _check_unshared(file: Path, path: Path) -> None:
     for other, manifest in other_artifacts(path).items():
-        if file.relative_to(path.parent).as_posix() in manifest.files:
+        is_copy = any(method.file == path.name for method in manifest.methods.values()) and manifest_path(path).exists()
+        if file.relative_to(path.parent).as_posix() in manifest.files and not is_copy:  # of this very manifest
             raise ArtifactError(f"{file} belongs to the artifact {other.name}, which would break.", fix=_MOVE)
+
+
+def _check_foreign(file: Path, path: Path, recognizes: Recognizer) -> None:
+    _check_unshared(file, path)
     if not recognizes(file):
         what = "a checkpoint" if _is_checkpoint(file) else "neither an earlier export nor a file of this format"
         raise ArtifactError(f"{file} exists and is {what}; it would be lost.", fix=_MOVE)

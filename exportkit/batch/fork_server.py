@@ -18,6 +18,7 @@ import msgspec
 import torch
 
 import exportkit
+from exportkit import _torch
 from exportkit.batch.jobs import Job
 from exportkit.batch.run_job import work
 from exportkit.checking.fake_gpu import client
@@ -91,7 +92,10 @@ def main() -> None:
     while line := sys.stdin.readline():
         request = json.loads(line)
         job = msgspec.convert(request["job"], Job)
-        with suppress(Exception):  # the job itself will meet the same error, and report it
+        with (
+            suppress(Exception),
+            _torch.without_starting_cuda(),
+        ):  # the job itself will meet the same error, and report it
             _warm_up(job, warm)
         print(json.dumps(_run(job, request, replies)), file=replies, flush=True)
 

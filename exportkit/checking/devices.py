@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 
 from exportkit.checking.options import Verify
@@ -9,12 +11,11 @@ from exportkit.extension.backend import Backend
 from exportkit.extension.devices import Device, device_named, devices_of, why_unusable
 from exportkit.reporting.report import Check
 
-_OUT_OF_MEMORY = ("out of memory", "failed to allocate", "alloc_failed", "cudaerrormemoryallocation")
+_OUT_OF_MEMORY = re.compile("out of memory|failed to allocate|alloc(ation)?[_ ]failed|MemoryAllocation", re.IGNORECASE)
 
 
 def is_out_of_memory(error: BaseException | None, device: Device) -> bool:
-    text = f"{error} {error and error.__cause__}".lower()
-    return device.type != "cpu" and any(sign in text for sign in _OUT_OF_MEMORY)
+    return device.type != "cpu" and bool(_OUT_OF_MEMORY.search(f"{error} {error and error.__cause__}"))
 
 
 def devices_to_check(

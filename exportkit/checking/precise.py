@@ -68,6 +68,8 @@ def other_precision(lowest: torch.dtype) -> Step:
             return node.target(*args, **kwargs)
         try:
             return node.target(*_retyped(args, dtypes), **_retyped(kwargs, dtypes))
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError):  # it has no kernel for that dtype
             return _as_traced(node, args, kwargs)
 

@@ -18,10 +18,11 @@ from exportkit.calls.results import flat_outputs
 from exportkit.calls.signature import Signature, TensorSpec
 from exportkit.checking import precise, random_outputs, segments
 from exportkit.checking.compare import compare, is_inexact
+from exportkit.checking.devices import is_out_of_memory
 from exportkit.checking.precise import Rounding, Target
 from exportkit.checking.scales import Scale, real
+from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.redirect import HOST
-from exportkit.eager.tf32 import full_float32
 from exportkit.eager.view import View
 from exportkit.graph import interpreter
 from exportkit.graph.program import Program
@@ -118,13 +119,13 @@ class Probe:
         outputs, state = [], self.first_inputs(program)[len(self.calls[0]) :]
         try:
             for tensors in self.calls:
-                with full_float32():
+                with plain_kernels():
                     results = interpreter.run(graph, program.weights, [*tensors, *state], call=call, device=device)
                 outputs += results[: len(self.signature.returned)]
                 state = results[len(self.signature.returned) :]
-        except Exception:
+        except Exception as error:
             log.debug("the graph fails on %s", self.name, exc_info=True)
-            return None
+            return self.through(program, call, on_host=True) if is_out_of_memory(error, device) else None
         return self.steady(outputs)
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from exportkit.checking.input_generator import Style
 from exportkit.graph.edit import ASSERTIONS, arguments, aten, reached_by_inputs
 from exportkit.graph.program import branch, graphs_in, inputs_of, loop
 
+MASKED_ROW = "a fully masked row"
 # Smooth or piecewise linear in their inputs, or mere data movement: typical and large values say all there is.
 _PLAIN = set(
     """

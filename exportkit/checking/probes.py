@@ -37,7 +37,7 @@ _STYLE_NAMES: dict[Style, str] = {
     "zeros": "zeros",
     "steps": "ties and halves",
     "padded": "padded rows",
-    "masked": "a fully masked row",
+    "masked": probe_styles.MASKED_ROW,
     "repeats": "repeated indices",
     "extremes": "extreme values",
 }

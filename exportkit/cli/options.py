@@ -34,7 +34,7 @@ Examples = Annotated[
     typer.Option("--example", help="A tensor file with one whole call. Give several to calibrate int8."),
 ]
 Devices = Annotated[
-    list[str] | None, typer.Option("--device", help="Check on this device. Default: the CPU and every GPU.")
+    list[str] | None, typer.Option("--device", help="Check on this device. Default: all that the backend can use.")
 ]
 Modes = Annotated[
     str | None,

@@ -15,10 +15,10 @@ from exportkit.calls.examples import BoundMethod
 from exportkit.calls.writes import Arguments
 from exportkit.eager import fast_path, shards, wrappers
 from exportkit.eager.ambient import Ambient
+from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.python_random import PythonRandom
 from exportkit.eager.redirect import HOST, callers_default
 from exportkit.eager.snapshot import Snapshot, WriteGuard
-from exportkit.eager.tf32 import full_float32
 from exportkit.eager.view import Outcome, detached, inference, set_mode
 
 
@@ -47,7 +47,7 @@ def run_original(model: nn.Module, entry: BoundMethod, tensors: Sequence[torch.T
     try:
         with (
             inference(device),
-            full_float32(),
+            plain_kernels(),
             shards.left_as_found(model),
             patches.REPLICA_THREADS.on(nn.DataParallel, "parallel_apply", _apply_in_turn)
             if device != HOST

@@ -90,6 +90,9 @@ def same_terms(first: Sequence[Any], second: Sequence[Any]) -> bool:
             elif isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
                 if not _same_constant(x, y, is_table=not index and _torch.packet(a.operator) in _LOOKUPS):
                     return False
+            elif isinstance(x, torch.ScriptObject):  # it has no `==`, and hashes by identity
+                if hash(x) != hash(y):
+                    return False
             elif isinstance(x, (Term, torch.Tensor)) or isinstance(y, (Term, torch.Tensor)) or (x != y and x == x):
                 return False
     return True

@@ -112,8 +112,9 @@ class Redirect(TorchFunctionMode):
             (torch.cuda, "current_device", lambda: self.device.index or 0),
             (torch.cuda, "set_device", lambda device: None),
             (torch.cuda.device, "__init__", lambda self, device: None),
-            (torch.cuda.device, "__enter__", contextlib.nullcontext().__enter__),
+            (torch.cuda.device, "__enter__", lambda self: None),
             (torch.cuda.device, "__exit__", lambda *_: False),
+            (torch.nn.RNNBase, "flatten_parameters", lambda self: None),  # it would copy the weights
             (torch.nn.parallel, "data_parallel", _call_plainly),
         ]
         autocast = patches.CUDA_AUTOCAST.swap(torch, "set_autocast_enabled", set_cpu_autocast)

@@ -102,7 +102,8 @@ def unshard(model: nn.Module, gathered: Gathered) -> Iterator[tuple[nn.Module, s
         table: Any = module._buffers if name in module._buffers else module._parameters
         table[name] = tensor
     for module in nn.Module.modules(model):
-        module._parameters.pop("_flat_param", None)
+        if "_flat_param" in module._parameters:
+            del module._parameters["_flat_param"]
         tables = [getattr(module, name) for name in _HOOK_TABLES]
         hooks = [(table, key) for table in tables for key, hook in table.items() if _is_distributed_hook(hook)]
         for table, key in hooks:

@@ -21,11 +21,11 @@ from exportkit.calls.writes import Arguments
 from exportkit.eager import collectives, fast_path, shards, wrappers
 from exportkit.eager.ambient import Ambient
 from exportkit.eager.device_asserts import HostRehearsal
+from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.python_random import PythonRandom
 from exportkit.eager.recording import Recording
 from exportkit.eager.redirect import HOST, Redirect, callers_default, is_legacy_cuda_type
 from exportkit.eager.snapshot import Snapshot, WriteGuard
-from exportkit.eager.tf32 import full_float32
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
 from exportkit.reporting.report import Note, notes_of
 
@@ -245,7 +245,7 @@ class View:
             held = [value for value in original.values() if isinstance(value, torch.Tensor)]
             with ExitStack() as stack:
                 if self.device != HOST:
-                    stack.enter_context(full_float32())
+                    stack.enter_context(plain_kernels())
                     stack.enter_context(HostRehearsal())
                 stack.enter_context(WriteGuard([*self.tensors.values(), *held]))
                 yield

@@ -58,7 +58,7 @@ class Adapter:
         """An example as the model should get it. It may raise InputError."""
         return call
 
-    def dim_roles(self, path: str, tensor: Tensor) -> Mapping[int, Role]:
+    def dim_roles(self, model: nn.Module, path: str, tensor: Tensor) -> Mapping[int, Role]:
         """The dims of an input, such as `cache.layers.0.keys`, that are free by default."""
         return {}
 

@@ -131,8 +131,11 @@ def options_from(backend: Backend, values: Mapping[str, Any]) -> Any:
         raise InputError(
             f"The {backend.name} backend has no option {name!r}.", fix=suggestion(name, known) if known else None
         )
-    try:
-        types = get_type_hints(backend.options_type)
-        return backend.options_type(**{name: msgspec.convert(value, types[name]) for name, value in values.items()})  # type: ignore[misc]
-    except (msgspec.ValidationError, TypeError) as error:
-        raise InputError(f"The options {dict(values)} do not suit the {backend.name} backend: {error}") from error
+    types, converted = get_type_hints(backend.options_type), {}
+    for name, value in values.items():
+        try:
+            converted[name] = msgspec.convert(value, types[name])
+        except (msgspec.ValidationError, TypeError) as error:
+            fix = f'''put text in quotes, as in {name}="{value}".''' if types[name] is str else None
+            raise InputError(f"{name}={value!r} does not suit the {backend.name} backend: {error}", fix=fix) from error
+    return backend.options_type(**converted)  # type: ignore[misc]

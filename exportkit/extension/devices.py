@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from exportkit.errors import ArtifactError, InputError, brief
+from exportkit.errors import ArtifactError, InputError, brief, suggestion
 from exportkit.extension.backend import Backend
 
 
@@ -34,7 +34,13 @@ def devices_of(backend: Backend) -> list[Device]:
 
 
 def device_named(device: Any, backend: Backend) -> Device:
-    return OwnDevice(device) if isinstance(device, str) and device in backend.own_devices() else resolve_device(device)
+    if isinstance(device, str) and device in backend.own_devices():
+        return OwnDevice(device)
+    try:
+        return resolve_device(device)
+    except InputError as error:
+        error.fix = suggestion(str(device), map(str, devices_of(backend))) if backend.own_devices() else error.fix
+        raise
 
 
 def _gpu_count() -> int:

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from exportkit._infra import source_lines
 from exportkit._infra.console import log
-from exportkit.errors import InputError, brief, suggestion
+from exportkit.errors import ExportError, InputError, PrepareError, brief, suggestion
 from exportkit.extension.adapter import Adapter
 from exportkit.extension.backend import Backend
 
@@ -30,8 +31,11 @@ def find_backend(backend: str | Backend | None, path: Path | None = None) -> Bac
         return backend
     if backend is None:
         suffix = path.suffix.lower() if path else f".{DEFAULT_BACKEND}"
-        fitting = (found for found in loadable_backends(first=suffix[1:]) if found.suffix == suffix)
+        name = path.name.lower() if path else suffix
+        fitting = (found for found in loadable_backends(first=suffix[1:]) if name.endswith(found.suffix))
         return next(fitting, None) or find_backend(suffix[1:] if suffix[1:] in installed() else DEFAULT_BACKEND)
+    if isinstance(backend, type):
+        raise InputError(f"{backend.__name__} is a class.", fix=f"pass an instance, as in {backend.__name__}().")
     if not isinstance(backend, str) or backend not in installed():
         raise InputError(f"No backend is named {backend!r}.", fix=suggestion(str(backend), installed()))
     try:
@@ -93,5 +97,19 @@ def all_adapters() -> list[Adapter]:
     return _adapters(installed_adapters())
 
 
+def answers(hook: str, *arguments: Any, adapters: Iterable[Adapter] | None = None) -> Iterator[Any]:
+    """What that method of each adapter returns, unless it is None. By default the active ones are asked."""
+    for adapter in active_adapters() if adapters is None else adapters:
+        try:
+            answer = getattr(adapter, hook)(*arguments)
+        except ExportError:
+            raise
+        except Exception as error:
+            message = f"The adapter {type(adapter).__name__} fails in `{hook}`: {brief(error)}"
+            raise PrepareError(message, fix=f"upgrade or uninstall {type(adapter).__module__}.") from error
+        if answer is not None:
+            yield answer
+
+
 def can_rebuild(cls: type) -> bool:
-    return any(adapter.can_rebuild(cls) for adapter in active_adapters())
+    return any(answers("can_rebuild", cls))

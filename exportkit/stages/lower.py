@@ -13,6 +13,7 @@ from exportkit._infra.console import progress, without_collections
 from exportkit._infra.version import VERSION
 from exportkit.artifact import tensor_files
 from exportkit.artifact.manifest import FORMAT, Manifest, MethodRecord, method_path, records_of
+from exportkit.artifact.renaming import refuse_clash
 from exportkit.errors import BackendCrashed, ExportError, brief
 from exportkit.extension.backend import Backend, Lowered
 from exportkit.graph.program import Program, operator_name
@@ -35,11 +36,15 @@ class Files:
 def write_native(backend: Backend, program: Program, path: Path, options: Any) -> Lowered:
     try:
         with without_collections():
-            return backend.lower(program.copy(), path, options)
+            lowered = backend.lower(program.copy(), path, options)
     except (ExportError, OSError):
         raise
     except Exception as error:
         raise BackendCrashed(f"The {backend.name} backend failed: {brief(error)}") from error
+    if not isinstance(lowered, Lowered):
+        raise BackendCrashed(f"The {backend.name} backend's `lower` returns {type(lowered).__name__}, not a Lowered.")
+    refuse_clash(backend, path, lowered.side_files)
+    return lowered
 
 
 def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files:

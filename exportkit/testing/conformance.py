@@ -17,8 +17,9 @@ from exportkit.api import export
 from exportkit.artifact.artifact import Artifact
 from exportkit.artifact.manifest import manifest_path, read_manifest
 from exportkit.artifact.replica import Replica
-from exportkit.errors import BackendCrashed, LowerError
+from exportkit.errors import BackendCrashed, InputError, LowerError, suggestion
 from exportkit.extension.backend import Backend
+from exportkit.extension.devices import tensor_device
 from exportkit.extension.registry import find_backend
 
 
@@ -76,14 +77,23 @@ class _Rules:
         with torch.no_grad():
             torch.testing.assert_close(results, [model(*call) for call in calls], rtol=1e-3, atol=1e-3)
 
-    def _require_refusal(self, x: Tensor, what: str) -> None:
+    def _runner(self) -> Replica:
         artifact = self._reopened(self._path)
-        runner = Replica(self._backend, self._folder, artifact.manifest, artifact.devices[0])
+        return Replica(self._backend, self._folder, artifact.manifest, artifact.devices[0])
+
+    def _require_refusal(self, x: Tensor, what: str) -> None:
+        runner = self._runner()
         try:
             runner.run("forward", [x])
         except Exception:
             return
-        raise AssertionError(f"the file answers {what}; it must raise when a node in ASSERTIONS fails")
+        raise AssertionError(f"the file answers {what}; it must raise there")
+
+    def inputs_stay(self) -> None:
+        self._export(_Model(_Model.layers), verify=False)
+        before = (x := torch.randn(3, 6)).to(tensor_device(self._reopened(self._path).devices[0]), copy=True)
+        self._runner().run("forward", [before])
+        _require(torch.equal(before.cpu(), x), "its runner writes to its inputs")
 
     def layers(self) -> None:
         model = _Model(_Model.layers)
@@ -98,7 +108,9 @@ class _Rules:
         for name in artifact.manifest.files:
             _require(os.fsencode(self._folder) not in _bytes_of(self._folder / name), f"{name} holds a local path")
         _require(artifact.manifest.methods["forward"].signature.inputs[0].shape == ("batch", 6), "the batch is fixed")
-        self._compare(model, [[torch.randn(rows, 6)] for rows in (1, 5, 5)] + [[torch.randn(6, 4).T]])
+        self._compare(model, [[torch.randn(rows, 6)] for rows in (1, 4, 4)] + [[torch.randn(6, 4).T]])
+        if (limit := artifact.manifest.methods["forward"].limits.get("batch")) and limit[1] < 1 << 20:
+            self._require_refusal(torch.randn(limit[1] + 1, 6), "a batch beyond the backend's own limits")
 
     def renaming(self) -> None:
         self._export(_Model(_Model.layers))
@@ -161,11 +173,14 @@ def check_backend(backend: str | Backend, options: Any = None, rules: Sequence[s
     """Raise AssertionError if a backend, by name or as an object, breaks a rule.
 
     Returns each rule's outcome: "passed", "not run" where no device here runs the file, or "refused: ..." for a
-    LowerError. `options` are the backend's, and `rules` names those to try; the default is all.
+    LowerError. `options` are those for `export`, and `rules` names those to try; the default is all.
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     found, outcomes = find_backend(backend), {}
-    for name in rules or (name for name in vars(_Rules) if not name.startswith("_")):
+    known = [name for name in vars(_Rules) if not name.startswith("_")]
+    for name in set(rules or ()) - set(known):
+        raise InputError(f"No rule is named {name!r}.", fix=suggestion(name, known))
+    for name in rules or known:
         with tempfile.TemporaryDirectory(prefix="exportkit-") as folder, torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             try:

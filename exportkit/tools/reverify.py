@@ -26,10 +26,10 @@ from exportkit.checking.devices import devices_to_check, is_out_of_memory
 from exportkit.checking.options import Verify
 from exportkit.checking.probe import Probe, share_scales
 from exportkit.checking.segments import Segments
+from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.redirect import HOST, host_by_default
-from exportkit.eager.tf32 import full_float32
 from exportkit.eager.view import inference
-from exportkit.errors import ArtifactError, VerifyError, brief
+from exportkit.errors import ArtifactError, InputError, VerifyError, brief
 from exportkit.extension.backend import Backend, checked_options
 from exportkit.extension.devices import device_named
 from exportkit.extension.registry import can_rebuild, find_backend
@@ -107,6 +107,8 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
     Raises ArtifactError for a missing, truncated or altered file, and VerifyError for a wrong answer.
     """
     file, options = as_path(path), options or Verify()
+    if not isinstance(options, Verify):
+        raise InputError(f"`options` must be an exportkit.Verify, not {type(options).__name__}.")
     store.finish_pending(file)
     if not (file.name and manifest_path(file).exists()):
         raise ArtifactError(f"{file} has no manifest ({file.name}.json), so there is nothing to check it against.")
@@ -120,7 +122,7 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             (name, _made_up_inputs(m.signature)) for name, m in manifest.methods.items() if name not in dict(calls)
         ]
 
-    with console.quiet(), host_by_default(), inference(HOST), full_float32():
+    with console.quiet(), host_by_default(), inference(HOST), plain_kernels():
         live = [_Live(model, manifest, *call) for call in calls if model is not None]
         for name in {one.probe.name for one in live}:
             share_scales([one.probe for one in live if one.probe.name == name])

@@ -21,7 +21,7 @@ from exportkit.calls import trees
 from exportkit.checking.compare import compare
 from exportkit.checking.devices import is_out_of_memory
 from exportkit.checking.fake_gpu import client
-from exportkit.eager.tf32 import full_float32
+from exportkit.eager.kernels import plain_kernels
 from exportkit.errors import ArtifactError, InputError, brief
 from exportkit.extension.devices import visible_devices
 from exportkit.extension.torch_formats import open_with_operators
@@ -186,7 +186,7 @@ def _on_host(source: Path) -> Any:
 
 def _call(module: Any, method: str, inputs: Any, device: Any) -> list[torch.Tensor]:
     moved = _torch.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), inputs)
-    with _torch.Seeded(), full_float32(), torch.no_grad():
+    with _torch.Seeded(), plain_kernels(), torch.no_grad():
         return [tensor.cpu() for tensor in trees.tensors_of(getattr(module, method)(*moved))]
 
 

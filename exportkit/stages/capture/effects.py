@@ -13,7 +13,7 @@ from exportkit import _torch
 from exportkit.calls import trees
 from exportkit.calls.signature import TreeSpec
 from exportkit.calls.writes import DELETED, Arguments, Path
-from exportkit.eager.snapshot import Change, leaves_of
+from exportkit.eager.snapshot import Change, holds, leaves_of
 from exportkit.errors import CaptureError, InputError
 from exportkit.graph.edit import ancestors, aten, is_random, value_operands
 from exportkit.stages.capture import python_state
@@ -29,6 +29,8 @@ class Touch:
     follows_values: bool  # of the inputs, or chance
     follows_sizes: bool
     is_size: bool
+    is_list: bool
+    assign_members: Callable[[Any], None] | None  # fills a container as the call left it, with one value throughout
 
 
 def _following_values(inputs: Sequence[torch.Tensor]) -> Callable[[Any], bool]:
@@ -52,6 +54,17 @@ def _following_values(inputs: Sequence[torch.Tensor]) -> Callable[[Any], bool]:
     return test
 
 
+def _members_setter(change: Change) -> Callable[[Any], None] | None:
+    holder, new = change.holder, change.new
+    if isinstance(holder, dict) and not holds(list(new), (torch.Tensor, *_torch.SYMBOLIC)):
+        keys = list(new)
+        return lambda value: holder.update(dict.fromkeys(keys, value))
+    if isinstance(holder, list):
+        count = len(new)
+        return lambda value: holder.__setitem__(slice(None), [value] * count)
+    return None
+
+
 def touches(changes: Sequence[Change], inputs: Sequence[torch.Tensor]) -> dict[str, Touch]:
     found = {}
     follows_values = _following_values(inputs) if changes else None
@@ -65,6 +78,8 @@ def touches(changes: Sequence[Change], inputs: Sequence[torch.Tensor]) -> dict[s
             any(isinstance(leaf, (*_torch.SYMBOLIC, str)) for leaf in leaves)
             or any(node.target is aten.sym_size.int for node in ancestors(nodes)),
             isinstance(change.new, torch.SymInt),
+            isinstance(change.holder, list),
+            _members_setter(change),
         )
     return found
 

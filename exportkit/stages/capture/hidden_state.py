@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from exportkit.stages.capture.control_flow.shape_explorer import ShapeExplorer
 from exportkit.stages.capture.control_flow.shape_variant import ShapeVariant
 from exportkit.stages.capture.effects import Touch
 from exportkit.stages.capture.state import FIX
-from exportkit.stages.capture.unknown import Unknown, holds_for_all, known
+from exportkit.stages.capture.unknown import Unknown, UnknownStart, holds_for_all, known
 
 Call = tuple[BoundMethod, list[torch.Tensor]]
 _FAR = 1 << 40
@@ -45,6 +46,15 @@ def _is_irrelevant(explorers: Sequence[ShapeExplorer], touches: Collection[Touch
 
     ways = (way for explorer in explorers for way in invariance.ways(explorer))
     return all(holds_for_all(lambda unknown, is_same=way: is_same(variation(unknown))) for way in ways)  # type: ignore[misc]
+
+
+def _reads_own_entries(explorers: Sequence[ShapeExplorer], touches: Collection[Touch]) -> bool:
+    """Whether a call reads nothing of the lists that grow, but what it has appended itself."""
+    opened = [
+        replace(touch, assign=lambda _, assign=touch.assign: assign(UnknownStart())) if touch.is_list else touch  # type: ignore[misc]
+        for touch in touches
+    ]
+    return any(touch.is_list for touch in touches) and _is_irrelevant(explorers, opened, False)
 
 
 def _is_repeated(change: Change) -> bool:
@@ -78,26 +88,29 @@ class _State:
         return terms
 
     def evolving(self) -> dict[str, Touch]:
-        found = set()
+        found, reshaped = set(), set()  # the latter may be replaced, or get other keys or another length
         for explorer, variant in self.variants:
-            traces = list(variant.tree.leaves())
-            for path in _touched(variant).keys() & self.touched.keys():
+            traces, paths = list(variant.tree.leaves()), _touched(variant).keys() & self.touched.keys()
+            for path in paths:
                 touches = [trace.touched.get(path) for trace in traces]
-                if len({touch and touch.fingerprint for touch in touches}) > 1 or any(
-                    t and t.follows_values for t in touches
-                ):
+                prints = {touch and touch.fingerprint for touch in touches}
+                if len(prints) > 1 or any(t and t.follows_values for t in touches):
                     found.add(path)
-            if _touched(variant).keys() & self.touched.keys() - found:
+                if prints != {self.touched[path].fingerprint}:
+                    reshaped.add(path)
+            if any(path not in found or self.touched[path].assign_members for path in paths):
                 self.view.check_runs(explorer.entry, variant.example)
                 with self.view.eager():
                     self._call(explorer.entry, variant.example)
                     before = self.view.snapshot()
                     self._call(explorer.entry, variant.example)
-                    found |= {change.path for change in before.changes() if not _is_repeated(change)}
+                    changes = before.changes()
+                    found |= {change.path for change in changes if not _is_repeated(change)}
                     found |= {iterator.path for iterator in before.iterators}
+                    reshaped |= {change.path for change in changes}
         # A container is touched as a whole in one call, and by key in another.
         return {
-            path: touch
+            path: touch if path in reshaped else replace(touch, assign=touch.assign_members or touch.assign)
             for path, touch in self.touched.items()
             if any(other == path or other.startswith(f"{path}.") for other in found)
         }
@@ -163,7 +176,8 @@ def refuse_hidden_state(explorers: Sequence[ShapeExplorer], carried: Collection[
         return
     evolving = state.evolving()
     caches = [touch for path, touch in state.touched.items() if path not in evolving]
-    if evolving and not _is_irrelevant(explorers, evolving.values(), False):
+    changing = evolving.values()
+    if changing and not (_is_irrelevant(explorers, changing, False) or _reads_own_entries(explorers, changing)):
         culprits = [path for path, touch in list(evolving.items())[:8] if not _is_irrelevant(explorers, [touch], False)]
     elif not state.is_forgotten(caches):
         culprits = list(state.touched)

@@ -70,8 +70,24 @@ class Unknown(torch.Tensor):
         return next(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
 
 
+class UnknownStart:
+    """A list that could hold anything, of which only what has since been appended can be read."""
+
+    def __init__(self) -> None:
+        self._end: list[Any] = []
+        self.append = self._end.append
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int or not -len(self._end) <= index < 0:
+            raise Used
+        return self._end[index]
+
+    __getattr__ = __bool__ = __len__ = __iter__ = __eq__ = __setitem__ = __delitem__ = __iadd__ = _refuse
+    __hash__ = object.__hash__
+
+
 def known(leaf: Any) -> Any:
-    if isinstance(leaf, Unknown):
+    if isinstance(leaf, (Unknown, UnknownStart)):
         raise Used
     return leaf
 

@@ -9,7 +9,7 @@ from torch import nn
 from exportkit.calls.examples import Call, as_call
 from exportkit.eager import wrappers
 from exportkit.errors import InputError
-from exportkit.extension.registry import active_adapters, all_adapters
+from exportkit.extension.registry import active_adapters, all_adapters, answers
 
 
 def default_example(model: nn.Module) -> Call:
@@ -17,10 +17,8 @@ def default_example(model: nn.Module) -> Call:
     parameters = wrappers.signature_of(model, "forward").parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for adapters in (active_adapters, all_adapters):  # a model may follow a library's conventions without importing it
-        for adapter in adapters():
-            if (example := adapter.default_example(core)) is not None:
-                call = as_call(example)
-                return Call(*call.args, **{key: v for key, v in call.kwargs.items() if takes_any or key in parameters})
+        for call in map(as_call, answers("default_example", core, adapters=adapters())):
+            return Call(*call.args, **{key: v for key, v in call.kwargs.items() if takes_any or key in parameters})
     if not parameters:
         return Call()
     needed = [name for name, p in parameters.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]

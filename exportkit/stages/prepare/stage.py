@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -21,8 +22,8 @@ from exportkit.eager import shards, wrappers
 from exportkit.eager.original import run_original
 from exportkit.eager.redirect import HOST
 from exportkit.eager.view import View
-from exportkit.errors import ExportError, InputError, PrepareError, brief, suggestion
-from exportkit.extension.registry import active_adapters
+from exportkit.errors import ExportError, InputError, PrepareError, brief, listing, suggestion
+from exportkit.extension.registry import active_adapters, answers
 from exportkit.stages.prepare import modes
 from exportkit.stages.prepare.default_examples import default_example, zeros_by_default
 from exportkit.stages.prepare.ranks import Ranks
@@ -91,7 +92,7 @@ def _not_a_module(model: Any) -> InputError:
     message = f"The model must be a torch.nn.Module, not {type(model).__name__}."
     if isinstance(model, Mapping):
         return InputError(message, fix="load it into the model with exportkit.load_weights.")
-    declared = next(filter(None, (adapter.components(model) for adapter in active_adapters())), None)
+    declared = next(filter(None, answers("components", model)), None)
     inside = declared or {
         name: part for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)
     }
@@ -101,8 +102,13 @@ def _not_a_module(model: Any) -> InputError:
     return InputError(message, fix=f"export each network inside it:{calls}" if inside else "wrap it in one.")
 
 
-def _dim_roles(path: str, tensor: torch.Tensor) -> dict[int, Role]:
-    return {dim: role for adapter in active_adapters() for dim, role in adapter.dim_roles(path, tensor).items()}
+def _dim_roles(model: nn.Module, path: str, tensor: torch.Tensor) -> dict[int, Role]:
+    *_, core = wrappers.layers(model)
+    roles = {dim: role for given in answers("dim_roles", core, path, tensor) for dim, role in given.items()}
+    if any(role not in get_args(Role) or not -tensor.ndim <= dim < tensor.ndim for dim, role in roles.items()):
+        known = f"it has {tensor.ndim} dims, and the roles are {listing(get_args(Role))}"
+        raise PrepareError(f"An adapter's `dim_roles` gives {roles} for `{path}`, but {known}.")
+    return roles
 
 
 def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
@@ -152,7 +158,7 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
     *_, core = wrappers.layers(model)
     for adapter in active_adapters():
         for at, given in wanted.values():
-            given[:] = [adapter.normalize_call(core, at, call) for call in given]
+            given[:] = [next(answers("normalize_call", core, at, call, adapters=[adapter]), call) for call in given]
     if hasattr(shapes, "dynamic_shapes"):  # torch.export.ShapesCollection or AdditionalInputs
         first = next(iter(wanted.values()))[1][0]
         shapes = shapes.dynamic_shapes(core, first.args, first.kwargs)
@@ -177,10 +183,14 @@ def _counters(view: View, entry: BoundMethod) -> set[Any]:
     return {path for path in held & changed.keys() if isinstance(changed[path], (int, float))}
 
 
-def _free_dims(entry: BoundMethod, request: Request, wanted: Wanted, shapes: Any) -> dynamic_shapes.FreeDims:
+def _free_dims(
+    model: nn.Module, entry: BoundMethod, request: Request, wanted: Wanted, shapes: Any
+) -> dynamic_shapes.FreeDims:
     by_method = request.methods and isinstance(shapes, Mapping) and shapes.keys() <= wanted.keys()
     own = shapes.get(entry.name) if by_method else shapes
-    return dynamic_shapes.default_dims(entry, _dim_roles) if own is None else dynamic_shapes.requested_dims(entry, own)
+    if own is None:
+        return dynamic_shapes.default_dims(entry, functools.partial(_dim_roles, model))
+    return dynamic_shapes.requested_dims(entry, own)
 
 
 def _view(model: nn.Module, request: Request, entries: Sequence[BoundMethod], gathered: shards.Gathered) -> View:
@@ -216,7 +226,7 @@ def _view(model: nn.Module, request: Request, entries: Sequence[BoundMethod], ga
 def _prepared(request: Request, view: View, entries: list[BoundMethod], wanted: Wanted, shapes: Any) -> Prepared:
     if all(given is None for given in (request.args, request.kwargs, request.examples, request.methods)):
         entries[0].zeros = zeros_by_default(entries[0].order)
-    free = {entry.name: _free_dims(entry, request, wanted, shapes) for entry in entries}
+    free = {entry.name: _free_dims(view.model, entry, request, wanted, shapes) for entry in entries}
     return Prepared(view, entries, free, request.modes)
 
 

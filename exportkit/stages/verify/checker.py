@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from exportkit.checking.segments import Segments
 from exportkit.errors import InputError, brief
 from exportkit.extension.backend import Backend
 from exportkit.graph import interpreter
-from exportkit.graph.edit import is_random
+from exportkit.graph.edit import aten, is_random
 from exportkit.graph.guards import Guard
 from exportkit.graph.program import Program, operator_name
 from exportkit.reporting.report import Check
@@ -58,6 +58,8 @@ class Checker:
         replica.reset()
         with self._chance:
             outputs = [t for call in probe.calls for t in replica.run(probe.entry.name, [x.clone() for x in call])]
+        if foreign := {type(output).__name__ for output in outputs if not isinstance(output, torch.Tensor)}:
+            raise TypeError(f"the backend's runner returns {foreign.pop()}, not torch tensors")
         if strays := {output.device for output in outputs} - {replica.device}:
             raise RuntimeError(f"an output is on {strays.pop()}, although the file was loaded onto {replica.device}")
         return [output.cpu() for output in outputs]
@@ -154,15 +156,34 @@ class Checker:
         for probe, got in results:
             if self.failures:
                 break
-            verdict = self._verdict(probe, got, segments, functools.partial(self._ask_file, replica, probe))
-            self.note(Check(probe.name, label, verdict.status, verdict.detail, verdict.error), probe, replica.device)
-            passed += [Passed(probe, got, verdict.is_repeatable)] * (verdict.status == "passed")
+            with self._unless_full(replica, probe.name, label):
+                verdict = self._verdict(probe, got, segments, functools.partial(self._ask_file, replica, probe))
+                if verdict.status == "failed" and self._depends_on_kernel(probe, replica.device):
+                    verdict = Verdict("not run", "attention kernels for GPUs differ on a fully masked row")
+                check = Check(probe.name, label, verdict.status, verdict.detail, verdict.error)
+                self.note(check, probe, replica.device)
+                passed += [Passed(probe, got, verdict.is_repeatable)] * (verdict.status == "passed")
         if passed and not self.failures:  # runtimes optimise after the first calls, and may keep something of them
             probe = min((result.probe for result in passed), key=lambda probe: probe.cost)
-            verdict = self._verdict(probe, self._ask_file(replica, probe), segments, None)
-            check = Check("a repeated call", label, verdict.status, verdict.detail, verdict.error)
-            self.note(check, probe, replica.device)
+            with self._unless_full(replica, "a repeated call", label):
+                verdict = self._verdict(probe, self._ask_file(replica, probe), segments, None)
+                check = Check("a repeated call", label, verdict.status, verdict.detail, verdict.error)
+                self.note(check, probe, replica.device)
         return passed
+
+    @contextmanager
+    def _unless_full(self, replica: Replica, name: str, label: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error, replica.device):
+                raise
+            self.note(Check(name, label, "not run", "out of memory"))
+
+    def _depends_on_kernel(self, probe: Probe, device: torch.device) -> bool:
+        """A compiled file keeps the fused kernel that the reference does without."""
+        attends = (node.target is aten.scaled_dot_product_attention.default for node in self.program.nodes())
+        return device.type == "cuda" and probe.name.startswith(probe_styles.MASKED_ROW) and any(attends)
 
     def on_simulated_gpu(self, backend: Backend, folder: Path) -> None:
         program, probes = self.program, [result.probe for result in self.passed]

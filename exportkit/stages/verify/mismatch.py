@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from exportkit import _torch
 from exportkit._infra.console import log, progress
-from exportkit.eager.tf32 import full_float32
+from exportkit.eager.kernels import plain_kernels
 from exportkit.errors import VerifyError
 from exportkit.graph.program import Program
 from exportkit.reporting.report import LayerError
@@ -41,7 +41,7 @@ def explain_mismatch(
     if device is None:
         lowering = locate.SimulatedLowering(lowering.backend, lowering.options, lowering.device)
     try:
-        with _torch.Seeded(), full_float32():
+        with _torch.Seeded(), plain_kernels():
             error.fault = fault = locate.locate(traced, checker.program, probe, lowering, checker.accuracy)
             error.message += f"\n{fault}"
             error.where = str(fault.line) if fault.line else None

@@ -18,8 +18,8 @@ from exportkit.checking.accuracy import Accuracy, Elementwise, policy
 from exportkit.checking.devices import devices_to_check, is_out_of_memory
 from exportkit.checking.options import Verify
 from exportkit.checking.segments import Segments
+from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.redirect import HOST
-from exportkit.eager.tf32 import full_float32
 from exportkit.errors import ArtifactError, VerifyError, listing
 from exportkit.extension.backend import checked_options
 from exportkit.extension.devices import Device
@@ -78,6 +78,8 @@ class _CrossCheck:
     def on_device(self, files: Files, device: Device, label: str) -> None:
         progress(f"checking on {label}")
         checker = self.checker
+        if isinstance(device, torch.device) and device.type == "cuda":
+            torch.cuda.empty_cache()  # other runtimes cannot use what torch keeps from the probes
         try:
             replica = Replica(files.backend, files.path.parent, files.manifest, device, for_a_check=True)
         except ArtifactError as error:
@@ -87,7 +89,7 @@ class _CrossCheck:
             )
             return self.raise_if_failed()
         self.lowering = locate.Lowering(files.backend, files.options, device)
-        with full_float32():
+        with plain_kernels():
             segments = Segments(lambda: files.program, self.lowering.open)
             results = checker.on_device(replica, self.reference.probes, label, segments)
             if results and not (checker.passed or checker.failures):

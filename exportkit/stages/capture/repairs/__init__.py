@@ -12,7 +12,7 @@ from exportkit._infra.patching import Swap as Swap
 from exportkit.eager import fast_path
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
-from exportkit.extension.registry import active_adapters
+from exportkit.extension.registry import answers
 from exportkit.stages.capture.repairs import cond_and_while, hide_tracing, legacy, numpy_calls, older_torch, recurrent
 from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
@@ -52,7 +52,7 @@ class Repairs:
             *fast_path.substitutes(),
             *legacy.substitutes(),
             *recurrent.substitutes(),
-            *(swap for one in active_adapters() for swap in one.trace_patches(self._view.model, self._hides_tracing)),
+            *(swap for swaps in answers("trace_patches", self._view.model, self._hides_tracing) for swap in swaps),
         ]
         swaps += hide_tracing.substitutes() if self._hides_tracing else []
         with ExitStack() as stack:

@@ -1,6 +1,7 @@
-"""Turns TF32 off. It is on by default in GPU convolutions, and would drown what the checks look for."""
+"""Turns off the GPU kernels that compute something else than the CPU's.
 
-from __future__ import annotations
+TF32 would drown what the checks look for, and fused attention has its own answer for a fully masked row.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +16,7 @@ def _restore(setting: Any, precision: str) -> None:
 
 
 @contextmanager
-def full_float32() -> Iterator[None]:
+def plain_kernels() -> Iterator[None]:
     """torch has an older and a newer set of flags, and the older getters raise while the two disagree."""
     backends: Any = torch.backends
     settings = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
@@ -31,4 +32,8 @@ def full_float32() -> Iterator[None]:
                 backends.cudnn.allow_tf32 = False
             for setting in settings:
                 setting.fp32_precision = "ieee"
+            for kernel in ("mem_efficient", "cudnn") if backends.cuda.math_sdp_enabled() else ():  # those with masks
+                enable = getattr(backends.cuda, f"enable_{kernel}_sdp")
+                stack.callback(enable, getattr(backends.cuda, f"{kernel}_sdp_enabled")())
+                enable(False)
         yield
