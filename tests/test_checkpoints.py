@@ -1,6 +1,7 @@
 import argparse
 import copy
 import json
+import pickle
 import zipfile
 
 import numpy as np
@@ -233,3 +234,63 @@ def test_layer_saved_on_its_own_that_the_model_lacks():
         exportkit.load_weights(
             nn.Sequential(*layers[:2]), {str(n): layer.state_dict() for n, layer in enumerate(layers)}
         )
+
+
+def observed():
+    net = nn.Sequential(torch.ao.quantization.QuantStub(), nn.Linear(4, 3))
+    net.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    return torch.ao.quantization.prepare_qat(net)
+
+
+@pytest.mark.parametrize("build", [observed, lambda: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())])
+def test_tensors_that_the_checkpoint_sizes(build):
+    (trained := build())(torch.randn(5, 4))
+    torch.testing.assert_close(exportkit.load_weights(build(), trained.state_dict()).state_dict(), trained.state_dict())
+
+
+def test_lazy_layer_stays_lazy_after_an_error():
+    def build():
+        model = nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 1))
+        model[1].register_load_state_dict_post_hook(lambda *_: 1 / 0)
+        return model
+
+    (trained := build())(torch.randn(5, 4))
+    with pytest.raises(exportkit.CheckpointError):
+        exportkit.load_weights(model := build(), trained.state_dict())
+    assert model(torch.randn(2, 7)).shape == (2, 1)
+
+
+def test_model_on_the_meta_device():
+    def build():
+        model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6))
+        model[2].weight = model[0].weight
+        return model.eval()
+
+    trained, x = build(), torch.randn(3, 6)
+    with torch.device("meta"):
+        empty, unsaved = build(), build()
+        unsaved.register_buffer("table", torch.arange(3), persistent=False)
+    assert_same(exportkit.load_weights(empty, prefixed(trained, "module."))(x), trained(x))
+    assert empty[2].weight is empty[0].weight
+    with pytest.raises(exportkit.CheckpointError, match="no checkpoint holds them: table"):
+        exportkit.load_weights(unsaved, trained.state_dict())
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5, "torch"])
+def test_numpy_arrays(protocol, tmp_path):
+    trained = mlp()
+    arrays = {key: np.asfortranarray(value.numpy()) for key, value in trained.state_dict().items()}
+    content, file = {"model": arrays, "names": np.array(["cat", None])}, tmp_path / "final.pkl"
+    torch.save(content, file) if protocol == "torch" else file.write_bytes(pickle.dumps(content, protocol))
+    for source in (content, file):
+        torch.testing.assert_close(exportkit.load_weights(mlp(), source).state_dict(), trained.state_dict())
+
+
+def test_key_that_inference_does_not_need():
+    content = {"state_dict": (trained := mlp()).state_dict() | {"loss.pos_weight": torch.ones(1)}}
+    with pytest.raises(exportkit.CheckpointError, match=r"ignore=\['loss.pos_weight'\]"):
+        exportkit.load_weights(mlp(), content)
+    for ignore in (["loss.pos_weight"], "loss", "*_weight"):
+        assert torch.equal(exportkit.load_weights(mlp(), content, ignore=ignore)[0].weight, trained[0].weight)
+    with pytest.raises(exportkit.CheckpointError, match="missing"):
+        exportkit.load_weights(mlp(), content, ignore=["loss", "bias"])

@@ -60,3 +60,10 @@ def test_tied_sizes_follow():
 def test_only_zero_and_one_make_a_zero_one_guard():
     size = conditions.size(AXES[0])
     assert conditions.is_zero_one_guard(("ne", size, 1)) and not conditions.is_zero_one_guard(("ne", size, 2))
+
+
+def test_search_passes_sizes_where_a_guard_is_undefined():
+    rows, columns = conditions.size((0, 0)), conditions.size((0, 1))
+    guard = ("eq", ("mod", columns, ("floordiv", rows, 8)), 0)
+    found = search.adjusted({(0, 0): 16, (0, 1): 4}, ((0, 0),), 3, [((0, 0),), ((0, 1),)], [guard])
+    assert found[0, 0] == 3

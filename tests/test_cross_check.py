@@ -354,3 +354,12 @@ def test_fault_of_our_own_is_no_rejection(monkeypatch):
     )
     with pytest.raises(exportkit.ExportError, match="exportkit itself failed"):
         exportkit.export(mlp(), *rows(2))
+
+
+def test_grey_levels_of_a_resize_on_each_side_of_a_size_branch():
+    def forward(self, x):
+        size = (20, 26) if x.shape[2] < x.shape[3] else (32, 20)
+        return nn.functional.interpolate(x, size, mode="bilinear", antialias=True).float() / 255
+
+    examples = [(torch.randint(256, (2, 3, *size), dtype=torch.uint8),) for size in ((48, 64), (90, 56))]
+    assert exportkit.export(Net(forward), examples=examples).report.status == "passed"

@@ -94,3 +94,11 @@ def test_stale_capture_is_refused(name):
     CHANGES[name](model)
     with pytest.raises(exportkit.InputError, match="changed since it was captured"):
         exportkit.export(captured, verify=False)
+
+
+_is_exporting = torch.compiler.is_exporting
+
+
+def test_test_for_tracing_that_was_taken_on_import():
+    artifact = exportkit.export(Net(lambda s, x: x * (2 if _is_exporting() else 3)), *rows(2))
+    assert_same(artifact(torch.ones(1, 6)), torch.full((1, 6), 3.0))

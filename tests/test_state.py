@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import exportkit
 from support import Net, assert_same, check, natively, rows
@@ -98,3 +99,42 @@ def test_scratch_attributes_and_statistics_are_not_state():
     model = Net(forward, calls=0, seen=torch.zeros(()))
     assert not check(model, rows(2), rows(1, 5))[0].manifest.state
     assert model.calls == 0 and not hasattr(model, "last")
+
+
+class Collector(nn.Module):
+    """Gathers a layer's results through a hook."""
+
+    def __init__(self, read, by_key=False):
+        super().__init__()
+        self.layer, self.found, self.read = nn.Linear(6, 6), {} if by_key else [], read
+        self.layer.register_forward_hook(lambda _, __, y: self.found.update({0: y}) if by_key else self.found.append(y))
+
+    def forward(self, x):
+        return self.read(self.found, lambda: self.layer(x))
+
+
+@pytest.mark.parametrize(
+    ("read", "by_key"),
+    [
+        (lambda found, run: (run(), found[0])[1], True),
+        (lambda found, run: (found.clear(), run(), torch.cat(found))[2], False),
+        (lambda found, run: (run(), found[-1])[1], False),
+    ],
+)
+def test_features_that_a_call_collects_for_itself_are_no_state(read, by_key):
+    artifact = exportkit.export(model := Collector(read, by_key).eval(), *rows(2))
+    for (x,) in rows(3, 5):
+        assert_same(artifact(x), model.layer(x))
+
+
+@pytest.mark.parametrize(
+    ("read", "by_key"),
+    [
+        (lambda found, run: (found.get(0, 0) * 1, run())[0] + found[0], True),
+        (lambda found, run: (run(), found[0], found.__delitem__(slice(-1)))[1], False),
+        (lambda found, run: (run(), found[-1] * (1 + (len(found) > 50)))[1], False),
+    ],
+)
+def test_features_of_an_earlier_call_are_state(read, by_key):
+    with pytest.raises(exportkit.CaptureError, match="changes `found`"):
+        exportkit.export(Collector(read, by_key).eval(), *rows(2))

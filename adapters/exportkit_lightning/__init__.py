@@ -7,11 +7,6 @@ from typing import Any
 from torch import nn
 
 from exportkit.plugin import Adapter
-from exportkit.plugin import Call as Call
-from exportkit.plugin import InputError as InputError
-from exportkit.plugin import Role as Role
-from exportkit.plugin import Swap as Swap
-from exportkit.plugin import suggestion as suggestion
 
 
 class LightningAdapter(Adapter):

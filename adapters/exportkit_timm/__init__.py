@@ -11,9 +11,6 @@ import torch
 from torch import nn
 
 from exportkit.plugin import Adapter, InputError, suggestion
-from exportkit.plugin import Call as Call
-from exportkit.plugin import Role as Role
-from exportkit.plugin import Swap as Swap
 
 
 class TimmAdapter(Adapter):

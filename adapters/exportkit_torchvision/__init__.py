@@ -11,8 +11,6 @@ from typing import Any
 from torch import nn
 
 from exportkit.plugin import Adapter, InputError, Swap, suggestion
-from exportkit.plugin import Call as Call
-from exportkit.plugin import Role as Role
 from exportkit_torchvision import patches
 
 

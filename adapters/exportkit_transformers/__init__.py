@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from exportkit.plugin import Adapter, Call, InputError, Role, Swap, log
-from exportkit.plugin import suggestion as suggestion
 from exportkit_transformers import examples, patches
 
 _GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")

@@ -75,9 +75,9 @@ class Patch:
         """One replacement, for the length of a `with` block."""
         return applied([self.swap(owner, name, value)])
 
-    def in_globals(self, namespace: Namespace, name: str, value: Any) -> AbstractContextManager[None]:
-        """Shadows a builtin, as one module's code sees it."""
-        self._check_declared(name)
+    def in_globals(self, namespace: Namespace, name: str, value: Any, target: str = "") -> AbstractContextManager[None]:
+        """Shadows a builtin as one module's code sees it, or replaces its copy of `target`."""
+        self._check_declared(target or name)
         return _bound(namespace, name, value) if self.enabled else nullcontext()
 
 

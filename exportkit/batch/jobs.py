@@ -48,6 +48,7 @@ class Job:
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # by backend
     timeout: float | None = None
     folder: str = "."
+    weights_ignore: list[str] = field(default_factory=list)
 
     def parsed(self, texts: Iterable[str]) -> list[input_specs.InputSpec]:
         return [input_specs.parse(text, Path(self.folder)) for text in texts]

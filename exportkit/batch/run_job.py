@@ -105,7 +105,9 @@ def _capture(job: Job, dependencies: _Dependencies) -> exportkit.Captured:
             model_specs.parse(job.source, Path(job.folder)), job.init, pretrained=job.weights is None
         )
         if job.weights:
-            exportkit.load_weights(model, job.weights, key=job.weights_key, allow_pickle=job.allow_pickle)
+            exportkit.load_weights(
+                model, job.weights, key=job.weights_key, ignore=job.weights_ignore, allow_pickle=job.allow_pickle
+            )
     dependencies.classes = {type(module).__module__ for module in getattr(model, "modules", list)()}
     examples = [input_specs.make_call(job.parsed(call)) for call in ([job.inputs] if job.inputs else job.examples)]
     methods = {name: input_specs.make_call(job.parsed(call)) for name, call in job.methods.items()}

@@ -185,7 +185,9 @@ class Elementwise(Accuracy):
         if same_shapes and any(map(_has_new_nan, got, targets)):
             is_singular = probe.out_of_distribution and probe.is_unstable
             return ("not run", "the model's own result is not defined here") if is_singular else None
-        is_chaotic = within(got, targets, probe.names, None).agrees
+        is_chaotic = within(got, targets, probe.names, None).agrees or (
+            probe.out_of_distribution and same_shapes and all(map(_is_as_noisy_elsewhere, got, targets))
+        )
         nodes = [node for graph in graphs_in(probe.program().methods[probe.entry.name].graph) for node in graph.nodes]
         has_jumps = any(
             jumps.can_jump(node) or (probe.out_of_distribution and jumps.is_singular(node)) for node in nodes
@@ -237,8 +239,20 @@ class Elementwise(Accuracy):
             cause = "near-ties decide" if cut == "near-ties" else "rounding errors grow in"
             return "passed", f"checked in segments, as {cause} the model's own result"
         log.debug("%s, cut at %s, is unlike the whole file: %s", probe.name, cut, link.detail)
-        is_open = probe.out_of_distribution and (cut != "near-ties" or probe.has_near_ties)
+        is_open = probe.out_of_distribution and (
+            cut != "near-ties" or all(map(_is_as_noisy_elsewhere, got, twins)) or probe.has_near_ties
+        )
         return ("not run", "rounding decides the model's own result here") if is_open else None
+
+
+def _is_as_noisy_elsewhere(got: Tensor, target: Target) -> bool:
+    """Large values saturate a sigmoid, so rounding shows in a few places only, and those differ from run to run."""
+    if not (is_inexact(got) and got.numel() and target.rounding and got.shape == target.want.shape):
+        return is_equal(got, target.want)
+    plain = target.allowed()
+    return bool(
+        (difference(got, target.want) / plain).max() <= 1 + precise.MARGIN * (target.rounding.noise / plain).max()
+    )
 
 
 def _has_new_nan(got: Tensor, target: Target) -> bool:

@@ -114,7 +114,7 @@ class Segments:
 
     def _check(self, method: str, inputs: Tensors, cut: str, usual: Tensors | None) -> Finding:
         whole, taken = subprograms.straightened_with_tests(self._program().only(method), inputs)
-        if (key := (method, cut, usual is None, *taken)) not in self._latest:
+        if (key := (method, cut, usual is None, str(whole.methods["forward"].graph), *taken)) not in self._latest:
             self._latest.clear()  # each holds a copy of the weights
             self._latest[key] = self._piece(whole, cut, usual is not None)
         piece = self._latest[key]

@@ -21,6 +21,7 @@ from exportkit.cli.options import (
     Modes,
     ReportFile,
     Weights,
+    WeightsIgnore,
     WeightsKey,
     assignments,
     build_model,
@@ -29,7 +30,6 @@ from exportkit.cli.options import (
 from exportkit.errors import ExportError, InputError
 from exportkit.extension.registry import DEFAULT_BACKEND
 from exportkit.tools import input_specs
-from exportkit.tools import model_specs as model_specs
 
 app = typer.Typer(
     help="Export a PyTorch model as training left it: a checked file, or a clear error.",
@@ -84,6 +84,7 @@ def export(
     init: Init = None,
     weights: Weights = None,
     weights_key: WeightsKey = None,
+    weights_ignore: WeightsIgnore = None,
     allow_pickle: AllowPickle = False,
     modes: Modes = None,
     method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
@@ -106,7 +107,9 @@ def export(
             raise InputError("--option belongs to one backend, so it cannot be used with auto.")
         options = options_from(chosen, assignments(option)) if chosen else None
         examples, shapes = example_calls(inputs, example_files)
-        built = build_model(model, init, weights, weights_key, allow_pickle)
+        built = build_model(
+            model, init, weights, key=weights_key, ignore=weights_ignore or (), allow_pickle=allow_pickle
+        )
         try:
             artifact = exportkit.export(
                 built,
@@ -145,6 +148,7 @@ def bench(
     init: Init = None,
     weights: Weights = None,
     weights_key: WeightsKey = None,
+    weights_ignore: WeightsIgnore = None,
     allow_pickle: AllowPickle = False,
     modes: Modes = None,
     report: ReportFile = None,
@@ -156,7 +160,9 @@ def bench(
         check_report_path(report)
     with console.showing_progress():
         examples, shapes = example_calls(inputs, example_files)
-        built = build_model(model, init, weights, weights_key, allow_pickle)
+        built = build_model(
+            model, init, weights, key=weights_key, ignore=weights_ignore or (), allow_pickle=allow_pickle
+        )
         result = exportkit.bench(
             built,
             examples=examples,

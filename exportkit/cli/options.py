@@ -28,6 +28,7 @@ Inputs = Annotated[
 Init = Annotated[list[str] | None, typer.Option(help="KEY=VALUE, passed to the factory.")]
 Weights = Annotated[Path | None, typer.Option("--weights", "-w", help="A checkpoint to load into the model.")]
 WeightsKey = Annotated[str | None, typer.Option(help="The place of the weights in the checkpoint, such as ema.")]
+WeightsIgnore = Annotated[list[str] | None, typer.Option(help="A key of the checkpoint to leave out, such as loss.")]
 AllowPickle = Annotated[bool, typer.Option("--allow-pickle", help="Trust a whole pickled model; it can run code.")]
 Examples = Annotated[
     list[Path] | None,
@@ -56,16 +57,14 @@ def assignments(texts: list[str] | None) -> dict[str, Any]:
     return values
 
 
-def build_model(
-    name: str, init: list[str] | None, weights: Path | None, key: str | None = None, allow_pickle: bool = False
-) -> Any:
+def build_model(name: str, init: list[str] | None, weights: Path | None, **loading: Any) -> Any:
     source, arguments = model_specs.parse(name), assignments(init)
     if weights:
         input_specs.existing_path(str(weights), Path())
     console.progress(f"building {name}")
     with console.quiet(), console.muted_stderr():
         model = model_specs.build(source, arguments, pretrained=weights is None)
-    return exportkit.load_weights(model, weights, key=key, allow_pickle=allow_pickle) if weights else model
+    return exportkit.load_weights(model, weights, **loading) if weights else model
 
 
 def example_calls(inputs: list[str] | None, files: list[Path] | None) -> tuple[list[Any] | None, Any]:

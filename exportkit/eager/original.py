@@ -24,7 +24,7 @@ from exportkit.eager.view import Outcome, detached, inference, set_mode
 
 def _input_device(model: nn.Module, entry: BoundMethod) -> torch.device:
     parameters = (p for module in nn.Module.modules(model) for p in module._parameters.values() if p is not None)
-    own = next((parameter.device for parameter in parameters), None)
+    own = next((parameter.device for parameter in parameters if not parameter.is_meta), None)
     return shards.compute_device(model) or own or next((d for d in entry.devices if d != HOST), HOST)
 
 

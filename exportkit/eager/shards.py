@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from exportkit.eager import wrappers
+from exportkit.extension.registry import answers
 
 Gathered = dict[tuple[nn.Module, str], torch.Tensor]
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
@@ -30,7 +31,7 @@ def _is_fsdp2(module: nn.Module) -> bool:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(
+    return any(answers("is_sharded", model)) or any(
         is_fsdp1(module) or _is_fsdp2(module) or any(map(_is_dtensor, module._parameters.values()))
         for module in nn.Module.modules(model)
     )
@@ -85,6 +86,10 @@ def gather(model: nn.Module, keeps: bool) -> Gathered:
             with wrappers.FSDP1.cls.summon_full_params(unit, recurse=False, writeback=False):
                 take(own := list(_own_modules(unit)), lambda _: True)
             in_units.update(own)
+        for module in modules:
+            for whole in answers("gathered", module):
+                with whole:
+                    take([module], lambda _: True)
         take((module for module in modules if module not in in_units), _is_dtensor)
     return gathered
 

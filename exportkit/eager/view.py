@@ -27,6 +27,7 @@ from exportkit.eager.recording import Recording
 from exportkit.eager.redirect import HOST, Redirect, callers_default, is_legacy_cuda_type
 from exportkit.eager.snapshot import Snapshot, WriteGuard
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing
+from exportkit.extension.registry import answers
 from exportkit.reporting.report import Note, notes_of
 
 # Tracing and the view both patch process-wide state, so one export runs at a time.
@@ -143,6 +144,11 @@ class View:
                 vars(module).pop("forward", None)
         for module, what in shards.unshard(self.model, self._gathered):
             self.erased[f"{what} at {places[module]}"] = None
+        for erased in answers("simplify", self.model):
+            self.erased |= dict.fromkeys(
+                f"{what} at {listing((places[module] for module in erased if erased[module] == what), 3)}"
+                for what in dict.fromkeys(erased.values())
+            )
         for module in places:
             if vars(module).pop("_compiled_call_impl", None):
                 self.erased[f"compile() at {places[module]}"] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -49,6 +50,18 @@ class Adapter:
 
     def warm_up(self) -> None:
         """Import what `build` needs, in a batch worker that will fork. It must start no thread."""
+
+    def simplify(self, model: nn.Module) -> Mapping[nn.Module, str] | None:
+        """Take the library's hooks out of a model, by setting attributes only. Says what was erased where."""
+        return None
+
+    def is_sharded(self, model: nn.Module) -> bool:
+        """Whether each rank holds only a part of the weights."""
+        return False
+
+    def gathered(self, module: nn.Module) -> AbstractContextManager[Any] | None:
+        """For a submodule with shards: a collective context in which its own parameters are whole."""
+        return None
 
     def default_example(self, model: nn.Module) -> Any:
         """An example call for a model of this library, without its wrappers. None for any other model."""

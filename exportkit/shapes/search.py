@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -69,8 +70,9 @@ def adjusted(
         if guard[0] == "eq" and not conditions.holds(guard, result):
             tied = [other for other in groups if other not in settled and conditions.axes_in(guard) & set(other)]
             for other in sorted(tied, key=lambda other: -sizes[other[0]]):
-                sides = [int(conditions.evaluate(side, result)) for side in guard[1:]]
-                gap, now = sides[0] - sides[1], result[other[0]]
+                gap, now = 0, result[other[0]]
+                with suppress(ArithmeticError, ValueError):  # a side is not defined at these sizes
+                    gap = int(conditions.evaluate(guard[1], result)) - int(conditions.evaluate(guard[2], result))
                 tries = (
                     result | dict.fromkeys(other, size) for size in (now + gap, now - gap, *candidates(now, [guard]))
                 )

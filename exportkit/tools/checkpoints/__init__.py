@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from exportkit.eager import shards, wrappers
 from exportkit.errors import CheckpointError, listing
-from exportkit.extension.registry import active_adapters
+from exportkit.extension.registry import answers
 from exportkit.tools.checkpoints import formats, loading, matching
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,6 +21,7 @@ def load_weights(
     checkpoint: str | os.PathLike[str] | Mapping[str, Any],
     *,
     key: str | int | None = None,
+    ignore: str | Sequence[str] = (),
     allow_pickle: bool = False,
 ) -> Model:
     """Copy a checkpoint's weights into `model` and return it. After an error the model is untouched.
@@ -29,6 +30,7 @@ def load_weights(
         model: The model, with or without wrappers.
         checkpoint: A torch or safetensors file, a sharded or torch.distributed.checkpoint folder, or a mapping.
         key: The dotted place of the weights in the checkpoint, such as "ema" or "state_dict.model".
+        ignore: Keys of the checkpoint to leave out, by their dotted parts, such as "loss" or "head.*.bias".
         allow_pickle: Unpickle whatever the file holds, as a whole pickled model needs. That can run any code.
     """
     if not isinstance(model, nn.Module):
@@ -38,25 +40,24 @@ def load_weights(
             "The model is sharded.", fix="load the weights before applying FSDP or parallelize_module."
         )
     content = checkpoint if isinstance(checkpoint, (Mapping, nn.Module)) else formats.read(checkpoint, allow_pickle)
-    slots = matching.slots_of(model)
-    if empty := [
-        s.name for s in slots if s.tensor is not None and (nn.parameter.is_lazy(s.tensor) or s.tensor.is_meta)
-    ]:
+    slots, place = matching.slots_of(model), None if key is None else str(key)
+    if lost := [slot.name for slot in slots if slot.is_empty and not slot.persistent]:
         raise CheckpointError(
-            f"These tensors of the model have no memory yet: {listing(empty)}.", fix="create them first."
+            f"These buffers of the model have no values, and no checkpoint holds them: {listing(lost)}.",
+            fix="put only the parameters on the meta device, or build the model on the CPU.",
         )
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
     try:
-        pairs = matching.match(slots, content, None if key is None else str(key))
+        pairs = matching.match(slots, content, place, ignored)
     except CheckpointError:
-        if key is not None or not (converted := _converted(model, content)):
+        if not (converted := _converted(model, matching.state_dicts(content, place, ignored))):
             raise
-        pairs = matching.match(slots, converted, None)
+        pairs = matching.match(slots, converted, None, [])
     loading.load(model, slots, pairs)
     return model
 
 
-def _converted(model: nn.Module, content: Any) -> Mapping[str, Any] | None:
+def _converted(model: nn.Module, states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
     *_, core = wrappers.layers(model)
-    if not (isinstance(content, Mapping) and all(isinstance(value, Tensor) for value in content.values())):
-        return None
-    return next(filter(None, (adapter.convert_checkpoint(core, content) for adapter in active_adapters())), None)
+    found = {place: next(answers("convert_checkpoint", core, state), None) for place, state in states.items()}
+    return {place: state for place, state in found.items() if state}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from exportkit._infra import console
 from exportkit._infra.archives import is_torchscript
 from exportkit.artifact.overwriting import note_input
 from exportkit.errors import CheckpointError, ExportError, brief, listing
-from exportkit.tools.checkpoints import unpickling
+from exportkit.tools.checkpoints import unpickling, zero
 
+_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 # What Hugging Face's trainers keep beside the weights.
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+")
@@ -52,6 +54,10 @@ def read(checkpoint: Any, allow_pickle: bool) -> Any:
 def _read_folder(folder: Path, allow_pickle: bool) -> Any:
     if (folder / ".metadata").is_file():
         return _read_distributed(folder)
+    if (latest := folder / "latest").is_file():  # DeepSpeed names its newest step there
+        return _read_folder(folder / Path(latest.read_text(encoding="utf-8-sig").strip()).name, allow_pickle)
+    if states := sorted(folder.glob("*mp_rank_*_model_states.pt")):
+        return zero.read(states, lambda file: _read_file(file, allow_pickle))
     files = sorted(
         file
         for file in folder.iterdir()
@@ -99,6 +105,9 @@ def _read_file(path: Path, allow_pickle: bool) -> Any:
     if is_torchscript(path) and not allow_pickle:
         fix = "if you trust it, pass allow_pickle=True to take its weights."
         raise CheckpointError(f"{path} is a TorchScript program.", fix=fix)
+    if re.match(rb"\x80[\x02-\x05]", start) and _TORCH_MAGIC not in start:  # a plain pickle
+        with path.open("rb") as file:
+            return (pickle if allow_pickle else unpickling).load(file, encoding="latin1")
     safe = {} if allow_pickle else {"pickle_module": unpickling}
     with path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=False, **safe)  # type: ignore[arg-type]

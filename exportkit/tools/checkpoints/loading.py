@@ -14,7 +14,7 @@ from exportkit._infra.source_lines import line_of_error
 from exportkit.eager import wrappers
 from exportkit.eager.snapshot import Snapshot
 from exportkit.errors import CheckpointError, brief, listing
-from exportkit.tools.checkpoints.matching import Item, Slot
+from exportkit.tools.checkpoints.matching import Item, Slot, runs_own_code
 
 _MAX_ROUNDING = 0.01  # relative; bfloat16 rounds by a quarter of that
 
@@ -68,10 +68,20 @@ def _versions(model: nn.Module, pairs: Mapping[Slot, Item]) -> dict[str, Any]:
     return {path: dict(by_parts.get(_without_wrappers(path), {})) for path in paths}
 
 
-def _runs_own_code(module: nn.Module) -> bool:
-    methods = (type(module).load_state_dict, type(module)._load_from_state_dict, type(module).set_extra_state)
-    hooked = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooked) or any(not method.__module__.startswith("torch.nn") for method in methods)
+def _kept(slot: Slot) -> Any:
+    """The value of an optional slot that the checkpoint leaves out."""
+    return torch.zeros_like(slot.tensor, device="cpu") if slot.tensor is not None and slot.is_empty else slot.tensor
+
+
+def _give_memory(model: nn.Module) -> None:
+    """To the tensors on the meta device. Tied ones stay tied."""
+    made: dict[int, Any] = {}
+    for table in (table for module in nn.Module.modules(model) for table in (module._parameters, module._buffers)):
+        for name, tensor in table.items():
+            if tensor is not None and tensor.is_meta:
+                new = torch.zeros_like(tensor, device="cpu")
+                new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+                table[name] = made.setdefault(id(tensor), (new, tensor))[0]
 
 
 def load(model: nn.Module, slots: list[Slot], pairs: Mapping[Slot, Item]) -> None:
@@ -84,6 +94,8 @@ def load(model: nn.Module, slots: list[Slot], pairs: Mapping[Slot, Item]) -> Non
     prefix = next(f"{path}." if path else "" for path, module in nn.Module.named_modules(model) if module is owner)
     # The checkpoint may be the model's own state_dict under other names, so all is read before anything is written.
     tensors = {id(slot.tensor): slot.tensor for slot in slots if slot.tensor is not None}
+    kinds = [(tensor, type(tensor)) for tensor in tensors.values() if nn.parameter.is_lazy(tensor)]
+    tensors = {key: t for key, t in tensors.items() if not (nn.parameter.is_lazy(t) or t.is_meta)}
     own = {tensor.data_ptr() for tensor in tensors.values()}
     values = {
         slot: item.value.clone() if slot.tensor is not None and item.value.data_ptr() in own else item.value
@@ -94,24 +106,27 @@ def load(model: nn.Module, slots: list[Slot], pairs: Mapping[Slot, Item]) -> Non
         # Activation checkpointing adds its own segment to the keys as they load.
         (
             slot.path.removeprefix(prefix).replace("_checkpoint_wrapped_module.", ""),
-            values.get(slot, tied.get(id(slot.tensor), slot.tensor)),
+            values[slot] if slot in values else tied[id(slot.tensor)] if id(slot.tensor) in tied else _kept(slot),
         )
         for slot in slots
         if slot.path.startswith(prefix) and slot.persistent
     )
     state._metadata = _versions(owner, pairs)
-    may_fail = any(map(_runs_own_code, nn.Module.modules(model)))
+    may_fail = any(map(runs_own_code, nn.Module.modules(model)))
     before, saved = (
         Snapshot(model),
         [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors.values() if may_fail],
     )
     with torch.no_grad():
         try:
+            _give_memory(model)
             for slot in (slot for slot in values if not slot.persistent):
                 slot.tensor.copy_(values[slot])  # type: ignore[union-attr]
             owner.load_state_dict(state)
         except Exception as error:
             before.restore()
+            for lazy, kind in kinds:
+                lazy.__class__ = kind
             for tensor, value in saved:
                 tensor.data = value.to(tensor.device)
             reason = " ".join(str(error).split())[:400] if "state_dict" in str(error) else brief(error)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import fnmatch
 import string
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from exportkit import _torch
 from exportkit.eager import wrappers
 from exportkit.errors import CheckpointError, listing
-from exportkit.tools.checkpoints.unpickling import Inert
+from exportkit.tools.checkpoints.unpickling import Inert, PickledArray
 
 MAX_DEPTH = 16
 _BOOKKEEPING = ("num_batches_tracked", "n_averaged")  # may be missing or extra: no result depends on them
@@ -49,6 +51,11 @@ class Slot:
     path: str  # as the model's own attributes spell it
     tensor: torch.Tensor | None  # None for a module's extra state
     persistent: bool = True
+    may_resize: bool = False  # its module's own code for loading decides which sizes it takes
+
+    @property
+    def is_empty(self) -> bool:
+        return self.tensor is not None and self.tensor.is_meta
 
     @property
     def optional(self) -> bool:
@@ -77,6 +84,13 @@ class Candidate:
         return [slot for slot in slots if slot not in self.pairs and not slot.optional and id(slot.tensor) not in tied]
 
 
+def runs_own_code(module: nn.Module) -> bool:
+    """Whether loading it does more than copy tensors."""
+    methods = (type(module).load_state_dict, type(module)._load_from_state_dict, type(module).set_extra_state)
+    hooked = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooked) or any(not method.__module__.startswith("torch.nn") for method in methods)
+
+
 def slots_of(model: nn.Module) -> list[Slot]:
     paths, slots = wrappers.clean_paths(model), []
     for path, module in nn.Module.named_modules(model, remove_duplicate=False):
@@ -86,7 +100,8 @@ def slots_of(model: nn.Module) -> list[Slot]:
         held |= {_EXTRA_STATE: None} if type(module).set_extra_state is not nn.Module.set_extra_state else {}
         for name, tensor in held.items():
             persistent = name not in module._non_persistent_buffers_set
-            slots.append(Slot(f"{paths[path]}.{name}".lstrip("."), f"{path}.{name}".lstrip("."), tensor, persistent))
+            names = (f"{start}.{name}".lstrip(".") for start in (paths[path], path))
+            slots.append(Slot(next(names), next(names), tensor, persistent, runs_own_code(module)))
     return slots
 
 
@@ -105,6 +120,9 @@ def _items(content: Any, holder: str, pickled: list[str], above: tuple[int, ...]
     )
     for key, value in members:
         name = f"{holder}.{key}" if holder else str(key)
+        value = value.array() if isinstance(value, PickledArray) and not name.endswith(_EXTRA_STATE) else value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and not name.endswith(_EXTRA_STATE):
+            value = torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
         if isinstance(value, torch.Tensor) or name.endswith(_EXTRA_STATE):
             yield Item(name, holder, value, getattr(content, "_metadata", None) or {})
         elif isinstance(value, (Mapping, list, tuple, nn.Module)) and id(value) not in above:
@@ -139,6 +157,10 @@ def _spelled(name: str, count: int) -> str:
     return ".".join(parts[: ends[count - 1]]) if count else ""
 
 
+def _fits_as_it_is(candidate: Candidate) -> bool:
+    return not any(_misfit(slot, item) for slot, item in candidate.pairs.items())
+
+
 def _chosen(slots: Sequence[Slot], candidates: list[Candidate]) -> Candidate:
     best = min(candidates, key=lambda c: (len(c.missing(slots)), -len(c.pairs)), default=Candidate(""))
     # An average of the weights often leaves the buffers out, and is a rival all the same.
@@ -147,13 +169,13 @@ def _chosen(slots: Sequence[Slot], candidates: list[Candidate]) -> Candidate:
         for other in candidates
         if other is not best
         and not any(isinstance(slot.tensor, nn.Parameter) for slot in other.missing(slots))
-        and not any(map(_misfit, other.pairs, other.pairs.values()))
+        and _fits_as_it_is(other)
         and not set(other.pairs.values()) & set(best.pairs.values())
         and not all(
             slot in best.pairs and _equal(item.value, best.pairs[slot].value) for slot, item in other.pairs.items()
         )
     ]
-    if rivals and any(map(_misfit, best.pairs, best.pairs.values())):
+    if rivals and not _fits_as_it_is(best):
         best, *rivals = rivals
     if rivals:
         names = [candidate.prefix for candidate in (best, *rivals)]
@@ -181,18 +203,33 @@ def _misfit(slot: Slot, item: Item) -> str | None:
         or hasattr(item.value, "placements")
     ):
         return f"{item.name} is not a whole dense tensor"
-    if item.value.shape != slot.tensor.shape:
+    if not (slot.may_resize or nn.parameter.is_lazy(slot.tensor)) and item.value.shape != slot.tensor.shape:
         return f"{item.name} is {list(item.value.shape)}, and the model's is {list(slot.tensor.shape)}"
     if not torch.can_cast(item.value.dtype, slot.tensor.dtype) and not slot.optional:
         return f"{item.name} is {item.value.dtype}, and the model's is {slot.tensor.dtype}"
     return None
 
 
-def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, Item]:
-    pickled: list[str] = []
+def _wanted(content: Any, key: str | None, ignored: Sequence[str], pickled: list[str]) -> list[Item]:
     items = list(_items(content, "", pickled))
     if key and not (items := [item for item in items if item.name.startswith(f"{key}.")]):
         raise CheckpointError(f"The checkpoint has no tensors under {key!r}." + _pickle_note(pickled))
+    return [item for item in items if not any(fnmatch.fnmatchcase(f".{item.name}.", f"*.{p}.*") for p in ignored)]
+
+
+def state_dicts(content: Any, key: str | None, ignored: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
+    """The largest mappings of tensors in a checkpoint, by their places, with no wrapper in their keys."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for item in _wanted(content, key, ignored, []):
+        start = max(item.holder, key or "", key=len)
+        found[item.holder][".".join(Key.of(item.name[len(start) :].lstrip(".")).parts)] = item.value
+    most = max(map(len, found.values()), default=0)
+    return {place: state for place, state in found.items() if 2 * len(state) > most}
+
+
+def match(slots: Sequence[Slot], content: Any, key: str | None, ignored: Sequence[str]) -> dict[Slot, Item]:
+    pickled: list[str] = []
+    items = _wanted(content, key, ignored, pickled)
     best = _chosen(slots, _candidates(slots, items, None if key is None else len(key) + bool(key)))
     if pickled and (best.missing(slots) or (key is None and not items)):
         raise CheckpointError(_pickle_note(pickled).strip())
@@ -222,9 +259,13 @@ def match(slots: Sequence[Slot], content: Any, key: str | None) -> dict[Slot, It
         only_part = (
             len(lines) == 1 and extra and best.prefix and not any(name.startswith(f"{best.prefix}.") for name in extra)
         )
-        fix = (
-            f"to take only that part, pass key={best.prefix!r}." if only_part else "build the model as it was trained."
-        )
+        if only_part:
+            fix = f"to take only that part, pass key={best.prefix!r}."
+        elif len(lines) == 1 and extra and used:
+            names = [".".join(Key.of(name.removeprefix(f"{best.prefix}.")).parts) for name in extra]
+            fix = f"if inference does not need them, pass ignore={names[:3]}; otherwise add those layers to the model."
+        else:
+            fix = "build the model as it was trained."
         raise CheckpointError("\n".join(["The checkpoint does not fit the model.", *lines]), fix=fix)
     return best.pairs
 

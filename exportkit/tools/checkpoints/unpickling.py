@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import collections
 import pickle
+import re
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 _REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
@@ -36,6 +38,34 @@ class Inert(dict[Any, Any]):
     extend = add = append
 
 
+class _Dtype(Inert):
+    def numeric(self) -> np.dtype[Any] | None:
+        code = self.arguments[0]
+        return np.dtype(self.state[1] + code) if re.fullmatch(r"[biufc]\d+", str(code)) else None
+
+
+class PickledArray(Inert):
+    """A numpy array. numpy's own code never sees the pickle's state."""
+
+    def array(self) -> Any:
+        if self.state:
+            _, shape, dtype, is_fortran, data = self.state
+        else:  # protocol 5
+            data, dtype, shape, order = self.arguments[:4]
+            is_fortran = order == "F"
+        if not isinstance(dtype, _Dtype) or (numeric := dtype.numeric()) is None:
+            return None
+        data = data.encode("latin1") if isinstance(data, str) else data
+        return np.frombuffer(data, numeric).reshape(shape, order="F" if is_fortran else "C")
+
+
+_ARRAYS: dict[str, Any] = {
+    "dtype": _Dtype,
+    "_reconstruct": lambda *_: PickledArray(),
+    "_frombuffer": PickledArray,
+}
+
+
 class Unpickler(pickle.Unpickler):
     """Loads tensors and containers, and gives an inert stand-in for any other class."""
 
@@ -53,6 +83,10 @@ class Unpickler(pickle.Unpickler):
             return vars(torch)[name]
         if (module, name) == ("torch.storage", "UntypedStorage") or (module == "torch" and name.endswith("Storage")):
             return getattr(torch, name)
+        if module.partition(".")[0] == "numpy" and name in _ARRAYS:
+            return lambda *arguments: _ARRAYS[name](*arguments)
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 writes bytes
+            return lambda text, _: text.encode("latin1")
         return type("Inert", (Inert,), {"pickled_as": f"{module}.{name}"})
 
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from exportkit._infra import patches as patches
 from exportkit._infra import patching
-from exportkit._infra.patching import Namespace as Namespace
-from exportkit._infra.patching import Swap as Swap
 from exportkit.eager import fast_path
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
@@ -56,6 +53,8 @@ class Repairs:
         ]
         swaps += hide_tracing.substitutes() if self._hides_tracing else []
         with ExitStack() as stack:
+            for copy in hide_tracing.copies() if self._hides_tracing else ():
+                stack.enter_context(copy)
             if older_torch.NEEDED:
                 stack.enter_context(older_torch.OlderTorch())
             if self._numpy:
