@@ -237,3 +237,12 @@ def test_batches_that_only_a_mask_ties_together_reach_one():
 
     calls = [(torch.randn(count, 6), torch.rand(count, 6) > 0.5) for count in (2, 1, 5)]
     check(Net(forward), calls[:1], calls)
+
+
+def test_size_passes_for_an_int():
+    def forward(self, x):
+        if not isinstance(x.shape[0], int):
+            raise TypeError("rows must be an int")
+        return x * 2
+
+    assert_same(exportkit.export(Net(forward), *rows(2))(torch.ones(5, 6)), torch.full((5, 6), 2.0))

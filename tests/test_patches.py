@@ -230,6 +230,7 @@ SCENARIOS = {
     "CUDA_AUTOCAST": cuda_autocast_stays_off,
     "COLLECTIVES": collective_is_erased,
     "PYTHON_RANDOM": python_draw_is_refused,
+    "FULL_GRAPHS": exports(lambda s, x: torch.compile(torch.sin, backend="eager", fullgraph=True)(x)),
     "FAST_PATH": padding_is_zeroed,
     "REPLICA_THREADS": replicas_leave_the_weights_alone,
     "STDERR": printing_is_kept_from_the_user,
@@ -262,7 +263,13 @@ SCENARIOS = {
     **dict.fromkeys(["ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"], detector),
 }
 SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"]
-MARKS = {"REPLICA_THREADS": pytest.mark.gpu, "CUDA_START": pytest.mark.gpu, **dict.fromkeys(SLOW, pytest.mark.slow)}
+COUNTS_FRAMES = hasattr(importlib.import_module("torch._dynamo.eval_frame"), "set_fullgraph_compiled_frame_count")
+MARKS = {
+    "FULL_GRAPHS": pytest.mark.skipif(not COUNTS_FRAMES, reason="this torch does not count"),
+    "REPLICA_THREADS": pytest.mark.gpu,
+    "CUDA_START": pytest.mark.gpu,
+    **dict.fromkeys(SLOW, pytest.mark.slow),
+}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in PATCHES])

@@ -13,6 +13,11 @@ def _of(owner: str, names: str) -> tuple[str, ...]:
 
 WARNINGS = Patch(("warnings.showwarning",), "Warnings of the exporting thread go to the debug log.", all_threads=True)
 COMPILED_CODE = Patch(("torch._dynamo.eval_frame._callback_from_stance",), "Code under `torch.compile` runs as Python.")
+FULL_GRAPHS = Patch(
+    ("torch._dynamo.eval_frame.set_fullgraph_compiled_frame_count",),
+    "`fullgraph=True` would raise, since nothing is compiled.",
+    adds=True,
+)
 
 # Whenever the model is run or traced.
 

@@ -37,7 +37,10 @@ def without_compiling() -> Iterator[None]:
     """On this thread, functions under torch.compile run as plain Python."""
     from torch._dynamo import eval_frame
 
-    with patches.COMPILED_CODE.on(eval_frame, "_callback_from_stance", lambda callback: None):
+    with (
+        patches.COMPILED_CODE.on(eval_frame, "_callback_from_stance", lambda callback: None),
+        patches.FULL_GRAPHS.on(eval_frame, "set_fullgraph_compiled_frame_count", lambda count: 0),
+    ):
         yield
 
 

@@ -92,6 +92,8 @@ class Repairs:
             return True
         if self._numbers.escalate():
             return True
+        if isinstance(error, (AssertionError, TypeError)) and self._numbers.shadow_models():
+            return True
         if error is None and self._size_loops is None and self._numbers.counted:
             self._size_loops = True
             return True

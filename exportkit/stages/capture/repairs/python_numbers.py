@@ -99,6 +99,11 @@ class SymbolicNumbers:
         self._shadowed |= self._seen
         return bool(fresh)
 
+    def shadow_models(self) -> bool:
+        """Code that fails on a size may have tested its type. False if the model's own code is shadowed already."""
+        self._seen |= {id(namespace): namespace for namespace in self._models}
+        return self.escalate()
+
     def _watched(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
             caller = source_lines.calling_frame()
