@@ -67,3 +67,8 @@ def test_search_passes_sizes_where_a_guard_is_undefined():
     guard = ("eq", ("mod", columns, ("floordiv", rows, 8)), 0)
     found = search.adjusted({(0, 0): 16, (0, 1): 4}, ((0, 0),), 3, [((0, 0),), ((0, 1),)], [guard])
     assert found[0, 0] == 3
+
+
+def test_chain_of_conditions_has_no_nested_brackets():
+    chain = conditions.all_of([("ge", conditions.size(axis), 2) for axis in AXES])
+    assert conditions.text(chain, NAMES.get) == "(a >= 2) and (b >= 2) and (c >= 2)"

@@ -246,3 +246,10 @@ def test_size_passes_for_an_int():
         return x * 2
 
     assert_same(exportkit.export(Net(forward), *rows(2))(torch.ones(5, 6)), torch.full((5, 6), 2.0))
+
+
+def test_valid_sizes_are_readable():
+    report = exportkit.export(Net(lambda s, x: x.view(-1, 4, 6).sum(1)), *rows(8)).report
+    assert "is a multiple of" in str(report)
+    many = Net(lambda s, x: x * next((n for n in range(2, 20) if len(x) * (len(x) + 1) < n**3), 0))
+    assert max(map(len, exportkit.export(many, *rows(3)).report.shapes)) < 300

@@ -231,6 +231,7 @@ SCENARIOS = {
     "COLLECTIVES": collective_is_erased,
     "PYTHON_RANDOM": python_draw_is_refused,
     "FULL_GRAPHS": exports(lambda s, x: torch.compile(torch.sin, backend="eager", fullgraph=True)(x)),
+    "SIZE_QUOTIENTS": exports(lambda s, x: x.view(-1, 2).softmax(0).view(int(x.numel() / 6.0), 3, -1)),
     "FAST_PATH": padding_is_zeroed,
     "REPLICA_THREADS": replicas_leave_the_weights_alone,
     "STDERR": printing_is_kept_from_the_user,

@@ -82,6 +82,7 @@ SIZE_CONVERSIONS = Patch(
 NUMBER_BUILTINS = Patch(
     _of("builtins", "len min max int float"), "In the model's own modules, they keep sizes symbolic."
 )
+SIZE_QUOTIENTS = Patch(("torch.SymInt.__truediv__",), "`int(size / count)` becomes a floor division.")
 SQUARE_ROOTS = Patch(
     ("math.sqrt", "torch.SymInt.sqrt", "torch.SymFloat.sqrt"), "The root of a size stays symbolic.", adds=True
 )

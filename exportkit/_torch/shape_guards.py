@@ -166,4 +166,5 @@ class Assumptions:
 
     def fixes_a_size(self) -> bool:
         equations = (guard.expr for guard in self._guards if guard.expr.is_Equality)
-        return any(equation.lhs.is_Symbol and equation.rhs.is_Integer for equation in equations)
+        fixed = (equation.lhs for equation in equations if equation.rhs.is_Integer)
+        return any(e.is_Symbol or (type(e).__name__ == "TruncToInt" and len(e.free_symbols) == 1) for e in fixed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -191,3 +191,29 @@ def trace_alone(
 def without_starting_cuda() -> Any:
     """A context for traces in a process that will fork."""
     return patches.CUDA_START.on(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)
+
+
+def opened(function: Callable[..., Any], tensors: Sequence[torch.Tensor], rules: dict[Any, Any]) -> Sequence[Any]:
+    """During a trace: `function(*tensors)`, recorded below autograd and `vmap`, where those are plain operators.
+
+    Backward operators are decomposed, by `rules` or else by torch's.
+    """
+    from torch._decomp import decomposition_table
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+    from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
+
+    with ExitStack() as stack:
+        stack.enter_context(disable_proxy_modes_tracing())
+        for _ in _get_current_function_mode_stack():
+            stack.enter_context(_pop_mode_temporarily())
+        stack.enter_context(
+            torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.PreDispatch))
+        )
+        table = {op: rule for op, rule in decomposition_table.items() if "_backward" in str(op)} | rules
+        inner = make_fx(function, table, _allow_non_fake_inputs=True, _allow_fake_constant=True)(*tensors)
+    return torch.fx.Interpreter(inner).run(*tensors)
+
+
+def is_under_transform() -> bool:
+    """Inside `vmap`, `grad` or another of torch.func."""
+    return torch._C._functorch.peek_interpreter_stack() is not None

@@ -17,7 +17,7 @@ from exportkit.checking.precise import Target, within
 from exportkit.checking.probe import Probe
 from exportkit.checking.scales import noise_level, real, typical
 from exportkit.checking.segments import CUTS, Finding, Segments
-from exportkit.graph.program import Program, graphs_in
+from exportkit.graph.program import Program, graphs_in, operator_name
 from exportkit.reporting.report import Status
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
@@ -238,6 +238,13 @@ class Elementwise(Accuracy):
         if (link := within(got, twins, probe.names, precise.LAST_CEILING)).agrees:
             cause = "near-ties decide" if cut == "near-ties" else "rounding errors grow in"
             return "passed", f"checked in segments, as {cause} the model's own result"
+        if any(
+            "fake_quantize" in operator_name(node) for node in probe.program().nodes() if node.op == "call_function"
+        ):
+            if probe.out_of_distribution:
+                return "not run", "rounding decides the model's own result here"
+            if Budget().judge(probe, got).status == "passed":  # a runtime joins Q/DQ pairs into integer kernels
+                return "passed", "checked in segments; as a whole the quantised model is within the budget of int8"
         log.debug("%s, cut at %s, is unlike the whole file: %s", probe.name, cut, link.detail)
         is_open = probe.out_of_distribution and (
             cut != "near-ties" or all(map(_is_as_noisy_elsewhere, got, twins)) or probe.has_near_ties

@@ -89,7 +89,9 @@ def text(expr: Expr, name: Callable[[Axis], str], nested: bool = False) -> str:
         return name(expr[1:])
     if expr[0] not in _INFIX:
         return f"{expr[0]}({', '.join(text(part, name) for part in expr[1:])})"
-    inner = f" {_INFIX[expr[0]]} ".join(text(part, name, True) for part in expr[1:])
+    is_chain = expr[0] in ("and", "or")
+    parts = (text(part, name, not (is_chain and isinstance(part, tuple) and part[0] == expr[0])) for part in expr[1:])
+    inner = f" {_INFIX[expr[0]]} ".join(parts)
     return f"({inner})" if nested else inner
 
 

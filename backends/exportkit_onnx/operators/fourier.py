@@ -60,6 +60,26 @@ emits_complex("prims::fft_r2c")(lambda g, x, dims, half: complex_to_complex(g, x
 emits_complex("prims::fft_c2c")(lambda g, x, dims, forward: complex_to_complex(g, x, dims, 0, forward))
 
 
+@emits_complex("stft.default")
+def short_time(
+    g: Builder, x: Any, size: Any, hop: Any, width: Any, window: Any, normalized: bool, half: bool | None, *_: Any
+) -> Any:
+    """For a real signal of any length."""
+    if not (isinstance(x, Value) and isinstance(window, Value | None) and isinstance(size, int)):
+        return NotImplemented
+    width, hop = width or size, hop or size // 4
+    if not (isinstance(width, int) and isinstance(hop, int)):
+        return NotImplemented
+    window = g.constant(torch.ones(width, dtype=x.dtype)) if window is None else window.to(x.dtype)
+    window = g.Pad(window, [left := (size - width) // 2, size - width - left]) if width < size else window
+    length = x.size(-1)
+    count = (length - size) // hop + 1 if isinstance(length, int) else (length - size) / hop + 1
+    places = g.unsqueeze(g.iota(count) * hop, 1) + g.constant(torch.arange(size))
+    frames = (g.Gather(x, places, axis=-1) * window).shaped([*x.shape[:-1], "frames", size])
+    spectrum = complex_to_complex(g, frames, [x.ndim], int(normalized), True, half is not False)
+    return Complex(*(g.swap(part, -1, -2, x.ndim + 1) for part in spectrum))
+
+
 @emits_complex("_fft_c2r")
 def complex_to_real(g: Builder, x: Complex, dims: list[int], normalisation: int, length: Any) -> Value:
     lengths, last = [*(x.real.size(dim) for dim in dims[:-1]), length], dims[-1] % x.real.ndim

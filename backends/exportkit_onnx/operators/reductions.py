@@ -183,3 +183,9 @@ def unique(g: Builder, x: Value, *_: Any) -> list[Value]:
 
 
 emits("_unique")(lambda g, x, *_: unique(g, x)[:2])
+
+
+@emits("unique_dim")
+def unique_slices(g: Builder, x: Value, dim: int, *_: Any) -> list[Value]:
+    values, _first, inverse, counts = g.Unique(x, axis=dim, sorted=1, outputs=4)
+    return [values, inverse, counts]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from exportkit.plugin import Guard
+from exportkit.plugin import Guard, expression
 from exportkit_onnx.registry import rewrites
 
 _LONGEST = 1 << 24
@@ -161,6 +161,8 @@ def _by_rows(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Any:
     if not x.ndim:
         return NotImplemented
+    if index.ndim and expression(index.shape[0]) != expression(source.shape[dim]):  # equal, but not known to be
+        index = index.index_select(0, torch.arange(source.shape[dim]))
     return x.scatter_add(dim, _by_rows(x, dim, index, source), source if alpha == 1 else source * alpha)
 
 

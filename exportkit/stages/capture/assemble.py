@@ -13,7 +13,7 @@ from exportkit import _torch
 from exportkit.calls import trees
 from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.signature import Signature, TensorSpec
-from exportkit.errors import CaptureError
+from exportkit.errors import CaptureError, listing
 from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
 from exportkit.graph.guards import Guard
 from exportkit.graph.program import Method, graphs_in
@@ -26,6 +26,7 @@ from exportkit.stages.capture.control_flow.shape_explorer import ShapeExplorer
 from exportkit.stages.capture.control_flow.shape_variant import ShapeVariant
 from exportkit.stages.capture.control_flow.value_paths import Scope, emit_branch, emit_tree
 
+_LONGEST_CONDITION = 200  # characters; nobody reads a longer formula
 _NOT_TINY = "inputs large enough that no size inside the model shrinks to 0 or 1"
 
 
@@ -125,7 +126,18 @@ def _limits_inner_size(guard: Expr) -> bool:
 
 
 def _text(guard: Expr, valid: ValidSizes, variant: ShapeVariant) -> str:
-    return conditions.text(guard, lambda axis: valid.names.get(axis) or str(variant.sizes[axis]))
+    def text(expr: Expr) -> str:
+        return conditions.text(expr, lambda axis: valid.names.get(axis) or str(variant.sizes[axis]))
+
+    match guard:
+        case ("eq", ("mod", size, int(step)), 0):
+            return f"{text(size)} is a multiple of {step}"
+    if len(whole := text(guard)) <= _LONGEST_CONDITION:
+        return whole
+    dims = listing(
+        dict.fromkeys(valid.names[axis] for axis in sorted(conditions.axes_in(guard)) if axis in valid.names)
+    )
+    return f"those values of {dims} at which the model's code takes a way that was captured"
 
 
 def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Method:

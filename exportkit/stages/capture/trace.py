@@ -19,7 +19,7 @@ from exportkit.calls.signature import TreeSpec
 from exportkit.calls.writes import Path
 from exportkit.eager.python_random import PythonRandom
 from exportkit.eager.snapshot import holds
-from exportkit.eager.view import Variation, View
+from exportkit.eager.view import Outcome, Variation, View
 from exportkit.errors import CaptureError, ExportError, brief
 from exportkit.graph.functionalize import without_mutation
 from exportkit.graph.program import inputs_of, outputs_of
@@ -29,7 +29,7 @@ from exportkit.stages.capture.control_flow import reroll_loops, subgraphs
 from exportkit.stages.capture.control_flow.bool_interceptor import BoolInterceptor, Decision
 from exportkit.stages.capture.effects import Touch
 from exportkit.stages.capture.from_exported import Unpacker, assert_assumed
-from exportkit.stages.capture.repairs import Repairs, cond_and_while, size_loops
+from exportkit.stages.capture.repairs import Repairs, cond_and_while, size_loops, transforms
 from exportkit.stages.capture.weights import Weights
 
 
@@ -97,10 +97,14 @@ def _run(
     notes["interceptor"] = interceptor = BoolInterceptor(view, forced_outcomes, assumptions, weights)
     trace.decisions, trace.asked = interceptor.decisions, assumptions.asked
     python_random = PythonRandom(view.seeded.reseed, variation.draws)
+
+    def call(*inputs: torch.Tensor) -> Outcome:
+        with interceptor.answering(), tracer.repairs.applied(before):
+            return view.call(tracer.entry, variation.edit_arguments(tracer.entry.filled(inputs)), python_random)
+
     try:
         variation.edit_model()
-        with interceptor.answering(), tracer.repairs.applied(before):
-            outcome = view.call(tracer.entry, variation.edit_arguments(tracer.entry.filled(tensors)), python_random)
+        outcome = transforms.opened(call, tensors, before) if tracer.repairs.opens_transforms else call(*tensors)
         changes = [change for change in (*before.changes(), *before.iterators) if "_flat_weight" not in change.path]
     finally:
         before.restore()
@@ -144,7 +148,9 @@ class Tracer:
             except CaptureError as error:
                 console.log.debug("a trace failed", exc_info=True)
                 repairs = self.repairs
-                if not (repairs.missed_a_table() or repairs.drop_size_loops() or repairs.escalate(error.__cause__)):
+                if not (
+                    repairs.missed_a_table() or repairs.drop_size_loops() or repairs.escalate(error.__cause__ or error)
+                ):
                     raise
             else:
                 if not (self.repairs.missed_a_table() or (trace.fixes_a_size and self.repairs.escalate(None))):

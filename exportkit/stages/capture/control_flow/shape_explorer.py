@@ -82,7 +82,10 @@ class ShapeExplorer:
         sizes = sizes_of(tensors)
         symbolic = {axis for axis in self.free.names if sizes[axis] > 1}
         paths = PathExplorer(lambda answers: self.tracer.trace(tensors, symbolic, answers))
-        variant = ShapeVariant.of(paths.tree(), paths.traces, tensors, self.free.names.keys() - symbolic, symbolic)
+        was_opened, tree = self.tracer.repairs.opens_transforms, paths.tree()
+        if self.tracer.repairs.opens_transforms != was_opened and len(paths.traces) > 1:
+            return self._capture(tensors)  # the ways that were traced before are in other operators
+        variant = ShapeVariant.of(tree, paths.traces, tensors, self.free.names.keys() - symbolic, symbolic)
         if any(trace.has_size_loops for trace in paths.traces) and not self._loops_hold(variant):
             self.tracer.repairs.drop_size_loops()
             return self._capture(tensors)

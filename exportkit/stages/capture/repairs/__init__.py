@@ -13,11 +13,14 @@ from exportkit.extension.registry import answers
 from exportkit.stages.capture.repairs import cond_and_while, hide_tracing, legacy, numpy_calls, older_torch, recurrent
 from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
+from exportkit.stages.capture.repairs.fake_quantizers import FakeQuantizers
 from exportkit.stages.capture.repairs.free_lengths import FreeLengths
 from exportkit.stages.capture.repairs.lookups import Lookups
 from exportkit.stages.capture.repairs.python_numbers import SymbolicNumbers
 from exportkit.stages.capture.repairs.size_division import SizeDivision
 from exportkit.stages.capture.repairs.size_loops import SizeLoops
+from exportkit.stages.capture.repairs.spectra import FreeSpectra
+from exportkit.stages.capture.repairs.transforms import TransformWatcher
 
 
 class Repairs:
@@ -31,7 +34,8 @@ class Repairs:
         self._carries_counters = True
         self._numbers = SymbolicNumbers(view.namespaces)
         self._division = SizeDivision()
-        self._numpy = False
+        self._transforms = TransformWatcher()
+        self._numpy = self.opens_transforms = False
         self._size_loops: bool | None = None  # False once they have been tried in vain
 
     @property
@@ -68,7 +72,10 @@ class Repairs:
                 AttentionMasks(),
                 FreeLengths(),
                 ComputedSizes(),
+                FakeQuantizers(),
+                FreeSpectra(),
                 self._division,
+                self._transforms,
                 self._numbers.applied(),
                 self.lookups.applied(held),
             ):
@@ -84,6 +91,9 @@ class Repairs:
 
     def escalate(self, error: BaseException | None) -> bool:
         """Switch on more repairs after a trace failed or fixed a size. False if none is left to try."""
+        if error is not None and self._transforms.seen and not self.opens_transforms:
+            self.opens_transforms = True
+            return True
         if "numpy" in str(error) and not self._numpy:
             self._numpy = True
             return True

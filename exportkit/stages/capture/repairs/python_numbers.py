@@ -49,6 +49,8 @@ class _Shadow(type):
         if isinstance(value, torch.Tensor):
             value = value.item()
             args = (value,)
+        if cls.plain is int and isinstance(value, torch.SymFloat) and hasattr(value, "quotient_of"):
+            return value.quotient_of[0] // value.quotient_of[1]
         if isinstance(value, torch.SymBool):
             value = torch.sym_ite(value, 1, 0)
         return cls.convert(value) if isinstance(value, _torch.SYMBOLIC) else cls.plain(*args, **kwargs)
@@ -75,6 +77,15 @@ _CONVERSIONS = [(cls, name) for cls in (torch.SymInt, torch.SymFloat) for name i
 
 def _sqrt(value: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
     return _torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, _torch.SYMBOLIC) else plain(value)
+
+
+def _divided(size: Any, divisor: Any, plain: Callable[..., Any] = torch.SymInt.__truediv__) -> Any:
+    """Notes where `int(size / divisor)` is a floor division, which torch can reason about."""
+    result = plain(size, divisor)
+    is_whole = type(divisor) in (int, float) and divisor > 0 and divisor % 1 == 0
+    if is_whole and isinstance(result, torch.SymFloat) and _torch.statically_known(size >= 0):
+        result.quotient_of = size, int(divisor)  # type: ignore[attr-defined]
+    return result
 
 
 class SymbolicNumbers:
@@ -129,6 +140,7 @@ class SymbolicNumbers:
             )
             stack.enter_context(_Watcher(self._seen))
             if shadowed:
+                stack.enter_context(patches.SIZE_QUOTIENTS.on(torch.SymInt, "__truediv__", _divided))
                 stack.enter_context(patching.applied([patches.SQUARE_ROOTS.swap(math, "sqrt", _sqrt)], shadowed))
             for namespace in [*self._models, *shadowed]:
                 for name in _SHADOWS if id(namespace) in self._shadowed else _ALWAYS:
