@@ -6,7 +6,7 @@ from torch import nn
 from torch.ao import quantization
 
 import exportkit
-from support import Net, assert_same, rows
+from support import Net, assert_same, jit, rows
 
 
 def forces(self, x):
@@ -93,3 +93,15 @@ def test_quantisation_aware_training(version, backend):
     model.apply(quantization.disable_observer).eval()
     artifact, x = exportkit.export(model, *rows(3), backend=backend), torch.randn(9, 6)
     torch.testing.assert_close(artifact(x), model(x), rtol=0, atol=2.1 * model[3].activation_post_process.scale.item())
+
+
+def test_parts_that_are_not_python_are_named_with_a_fix_that_works():
+    plain = nn.Sequential(nn.Sequential(nn.Linear(6, 6)), nn.ReLU()).eval()
+    with pytest.raises(exportkit.CaptureError, match=r"`0\.0` has packed integer weights"):
+        exportkit.export(quantization.quantize_dynamic(plain), *rows(2))
+    assert exportkit.export(plain, *rows(16), precision="int8").report.status == "passed"
+    mixed = nn.Sequential(jit.script(plain[0]), nn.ReLU()).eval()
+    with pytest.raises(exportkit.CaptureError, match="`0` is TorchScript"):
+        exportkit.export(mixed, *rows(2))
+    mixed[0] = exportkit.load_weights(nn.Sequential(nn.Linear(6, 6)), mixed[0])
+    assert_same(exportkit.export(mixed, *rows(2))(x := torch.randn(3, 6)), plain(x))

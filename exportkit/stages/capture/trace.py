@@ -170,10 +170,10 @@ class Tracer:
             except ExportError:
                 raise
             except Exception as error:
-                failure = _explained(error)
+                failure = _opaque_part(self.view) or _explained(error)
                 if not (trace.decisions and _is_models_own_raise(error)):
                     raise failure from error
-                trace.raised, exported = failure, None
+                trace.raised, exported = _explained(error), None
         notes = flat.notes()
         assumptions = notes["assumptions"]
         trace.guards, trace.fixes_a_size = assumptions.on_inputs(), assumptions.fixes_a_size()
@@ -249,6 +249,19 @@ def _is_models_own_raise(error: BaseException) -> bool:
     validates = frame.f_globals.get("__name__", "").startswith(("torch.nn", "torch.distributions"))
     raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     return raises and (validates or source_lines.is_users(frame.f_code.co_filename))
+
+
+def _opaque_part(view: View) -> CaptureError | None:
+    """For a failed trace: a submodule whose code is not Python."""
+    for path, module in nn.Module.named_modules(view.model):
+        name = f"`{view.name(path) or 'the model'}`"
+        if _torch.is_scripted(module):
+            fix = "put the module that it was made from in its place; exportkit.load_weights copies the weights."
+            return CaptureError(f"{name} is TorchScript, which torch.export cannot follow.", fix=fix)
+        if type(module).__module__.startswith("torch.ao.nn.") and "_packed_params" in dir(module):
+            fix = 'export the model as it was before `convert`, or the float model with precision="int8".'
+            return CaptureError(f"{name} has packed integer weights, which torch.export cannot read.", fix=fix)
+    return None
 
 
 def _explained(error: Exception) -> CaptureError:
