@@ -28,7 +28,7 @@ SIGNATURES = {
     "bench": MODEL.format("") + " *backends *precisions *device *options *verify",
     "load": "path device *devices *options",
     "verify": "path model *options",
-    "load_weights": "model checkpoint *key *allow_pickle",
+    "load_weights": "model checkpoint *key *ignore *allow_pickle",
     "unpin": "source destination inputs",
 }
 

@@ -128,6 +128,12 @@ os.wait()
     assert "cuda:0" in python(code, PATCHES["CUDA_START"].enabled, env=os.environ | hidden)
 
 
+def batch_from_a_quotient_has_no_guard(_):
+    model = Net(lambda s, x: (pairs := x.view(-1, 2).softmax(1)).view(int(pairs.shape[0] / 3.0), 3, -1))
+    (method,) = exportkit.export(model, *rows(3)).manifest.methods.values()
+    assert method.signature.outputs[0].shape == ("batch", 3, 2)
+
+
 def other_thread_is_not_exporting(_):
     def forward(self, x):
         (other := threading.Thread(target=lambda: seen.append(torch.compiler.is_exporting()))).start()
@@ -231,7 +237,7 @@ SCENARIOS = {
     "COLLECTIVES": collective_is_erased,
     "PYTHON_RANDOM": python_draw_is_refused,
     "FULL_GRAPHS": exports(lambda s, x: torch.compile(torch.sin, backend="eager", fullgraph=True)(x)),
-    "SIZE_QUOTIENTS": exports(lambda s, x: x.view(-1, 2).softmax(0).view(int(x.numel() / 6.0), 3, -1)),
+    "SIZE_QUOTIENTS": batch_from_a_quotient_has_no_guard,
     "FAST_PATH": padding_is_zeroed,
     "REPLICA_THREADS": replicas_leave_the_weights_alone,
     "STDERR": printing_is_kept_from_the_user,
