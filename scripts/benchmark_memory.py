@@ -64,6 +64,7 @@ def measure(rank, label, gigabytes, folder, dtype, backend, verify, ranks):
         others = f"{max(extras[1:]) / size:.2f}" if ranks > 1 else ""
         cells = label, backend, f"{size / 1e9:.1f}", f"{extra / size:.2f}", others, f"{time.perf_counter() - start:.0f}"
         print("| " + " | ".join(cells) + " |", flush=True)
+    os._exit(0)  # gloo's threads can abort an orderly exit
 
 
 def main():

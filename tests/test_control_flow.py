@@ -253,3 +253,19 @@ def test_valid_sizes_are_readable():
     assert "is a multiple of" in str(report)
     many = Net(lambda s, x: x * next((n for n in range(2, 20) if len(x) * (len(x) + 1) < n**3), 0))
     assert max(map(len, exportkit.export(many, *rows(3)).report.shapes)) < 300
+
+
+def test_assertions_on_values_need_no_trace_of_their_own():
+    source = """
+def forward(self, x):
+    traces.append(type(x) is not torch.Tensor)
+    assert x.max() < 1e6
+    assert [len(x[x[:, 0] > -1e6]), 6] == list(x.shape), "a row is too low"
+    return x * 2
+"""
+    exec(source, scope := {"torch": torch, "traces": []})  # pytest would rewrite the assertions
+    artifact = exportkit.export(Net(scope["forward"]), *rows(3), dynamic_shapes=(None,))
+    assert sum(scope["traces"]) == 1
+    for value in (1e7, -1e7):
+        with pytest.raises(exportkit.InputError, match="rejects"):
+            artifact(torch.full((3, 6), value))

@@ -6,10 +6,12 @@ marker in the graph; the model is traced again for the other answer.
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -52,6 +54,15 @@ class Decision:
     variables: list[Any]  # the frames' variables, with tensors reduced to their shapes
     assumed: list[Any]  # conditions on data-dependent sizes that arose since the previous decision
     is_steady: bool  # only tensors have changed since the previous decision, if that was a repeated one
+    is_asserted: bool  # the other answer is known to raise, so it needs no trace
+
+
+def _is_asserted(frame: FrameType) -> bool:
+    """Whether the frame is at the last test of an `assert`, or compares the members of sequences for it."""
+    padding = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
+    ahead = [i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti and i.opname not in padding]
+    names = [i.opname for i in (ahead[1:3] if ahead and ahead[0].argval == "==" else ahead[:2])]
+    return names[1:] == ["LOAD_ASSERTION_ERROR"] and names[0].endswith("_IF_TRUE")
 
 
 def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
@@ -110,8 +121,11 @@ class BoolInterceptor(TorchFunctionMode):
             raise TooManyPaths(
                 f"One call makes over {MAX_DECISIONS} choices on tensor values.", source_lines.current_line()
             )
+        is_asserted = bool(frames) and _is_asserted(frames[0])
         if len(made) < len(self._forced_outcomes):
             answer = self._forced_outcomes[len(made)]
+        elif is_asserted:
+            answer = True
         else:  # the opposite of the last answer here, so that a loop ends
             answer = not next((earlier.answer for earlier in reversed(made) if earlier.site == site), True)
         tensors: list[torch.Tensor] = []
@@ -122,7 +136,7 @@ class BoolInterceptor(TorchFunctionMode):
             state and not python_state.hides_state(state) and all(map(python_state.is_steady, state.changes()))
         )
         self._state = python_state.snapshot(self._view) if made and made[-1].line == line else None
-        made.append(Decision(answer, line, site, variables, self._assumptions.new_on_values(), steady))
+        made.append(Decision(answer, line, site, variables, self._assumptions.new_on_values(), steady, is_asserted))
         return answer
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -180,7 +194,7 @@ class BoolInterceptor(TorchFunctionMode):
 def _asked_by_model() -> bool:
     """As opposed to torch's tracing machinery. Code that stands in for the model's, or for torch.nn's, counts."""
     frame = sys._getframe(3)  # beyond `truth` and its dispatcher
-    while frame.f_globals["__name__"] == "torch" and frame.f_code.co_name == "__bool__" and frame.f_back:
+    while frame.f_globals.get("__name__") == "torch" and frame.f_code.co_name == "__bool__" and frame.f_back:
         frame = frame.f_back
     module = frame.f_globals.get("__name__", "")
     return module.partition(".")[0] != "torch" or module.startswith(_TORCH_MODEL_CODE)

@@ -74,8 +74,9 @@ class PathExplorer:
             return None if trace.raised else Tree(trace)
         if (repeated := self._as_loop(given, trace)) and (leave := self._subtree([*given, not given[-1]])):
             return Tree(repeated, {not given[-1]: leave}, given[-1])
-        first = trace.decisions[len(given)].answer
-        subtrees = {answer: subtree for answer in (first, not first) if (subtree := self._subtree([*given, answer]))}
+        decision = trace.decisions[len(given)]
+        ways = [True] if decision.is_asserted else [decision.answer, not decision.answer]
+        subtrees = {answer: subtree for answer in ways if (subtree := self._subtree([*given, answer]))}
         return Tree(next(iter(subtrees.values())).trace, subtrees) if subtrees else None
 
     def _as_loop(self, given: list[bool], trace: Trace) -> Trace | None:
