@@ -260,7 +260,7 @@ def test_assertions_on_values_need_no_trace_of_their_own():
 def forward(self, x):
     traces.append(type(x) is not torch.Tensor)
     assert x.max() < 1e6
-    assert [len(x[x[:, 0] > -1e6]), 6] == list(x.shape), "a row is too low"
+    assert [x[x[:, 0] > -1e6].shape[0], 6] == list(x.shape), "a row is too low"
     return x * 2
 """
     exec(source, scope := {"torch": torch, "traces": []})  # pytest would rewrite the assertions
