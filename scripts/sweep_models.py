@@ -140,6 +140,8 @@ def case(name):
         for parameter in model.parameters():  # layers that start at zero would hide all that feeds them
             if not parameter.any():
                 parameter.data.normal_(0, 0.05)
+        if library == "hf":
+            fit_statistics(model, examples[0])
         probes = [varied(examples[0], 1, 0), varied(examples[0], 3, 4)]
     model.eval()
     with torch.no_grad():
@@ -147,6 +149,16 @@ def case(name):
     if not all(answers) or any(answer.isnan().any() for answer in answers[0]):
         raise ValueError("the model gives no usable result")
     return model, examples, [flat_inputs(model, call) for call in probes], answers
+
+
+def fit_statistics(model, call):
+    """With the initial statistics of batch norms, features vanish and all of a detector's scores tie."""
+    norms = [module for module in model.eval().modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1
+    if norms:
+        with torch.no_grad():
+            model(*call.args, **call.kwargs)
 
 
 def in_order(model, call):
