@@ -22,7 +22,7 @@ from exportkit.checking.compare import compare, tolerance
 from exportkit.checking.fake_gpu import client
 from exportkit.checking.probe import Probe
 from exportkit.checking.scales import real, typical
-from exportkit.extension.backend import Backend
+from exportkit.extension.backend import Backend, Opening
 from exportkit.extension.devices import Device, tensor_device
 from exportkit.graph import interpreter, subprograms
 from exportkit.graph.program import Program, line_of, module_of, operator_name
@@ -62,7 +62,7 @@ class Lowering:
         return self.open(program)(inputs)
 
     def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
-        runner = open_native(self.backend, path, self.device, {})
+        runner = open_native(self.backend, path, self.device, {}, Opening(for_a_check=True))
         return lambda inputs: [
             y.cpu() for y in runner("forward", [x.to(tensor_device(self.device), copy=True) for x in inputs])
         ]
