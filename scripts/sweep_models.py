@@ -140,8 +140,6 @@ def case(name):
         for parameter in model.parameters():  # layers that start at zero would hide all that feeds them
             if not parameter.any():
                 parameter.data.normal_(0, 0.05)
-        if library == "hf":
-            fit_statistics(model, examples[0])
         probes = [varied(examples[0], 1, 0), varied(examples[0], 3, 4)]
     model.eval()
     with torch.no_grad():
@@ -149,16 +147,6 @@ def case(name):
     if not all(answers) or any(answer.isnan().any() for answer in answers[0]):
         raise ValueError("the model gives no usable result")
     return model, examples, [flat_inputs(model, call) for call in probes], answers
-
-
-def fit_statistics(model, call):
-    """With the initial statistics of batch norms, features vanish and all of a detector's scores tie."""
-    norms = [module for module in model.eval().modules() if isinstance(module, torch.nn.BatchNorm2d)]
-    for norm in norms:
-        norm.train().momentum = 1
-    if norms:
-        with torch.no_grad():
-            model(*call.args, **call.kwargs)
 
 
 def in_order(model, call):
@@ -198,6 +186,20 @@ def export_with_stock(model, call, path):
     torch.onnx.export(Flat(copy.deepcopy(model), call).eval(), args, path, dynamic_shapes=(shapes,), verbose=False)
 
 
+class TiesInOrder(torch.overrides.TorchFunctionMode):
+    """torch leaves open which of equal values `topk` picks. ONNX takes the first."""
+
+    is_used = False
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def topk(input, k, dim=-1, largest=True, sorted=True):
+            self.is_used = True
+            ranked = input.sort(dim=dim, descending=largest, stable=True)
+            return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
+
+        return (topk if func in (torch.topk, torch.Tensor.topk) else func)(*args, **kwargs or {})
+
+
 def run(name, tool):
     model, examples, probes, answers = case(name)
 
@@ -207,13 +209,18 @@ def run(name, tool):
         else:
             exportkit.export(captured(name), backend=tool, path=path)
 
-    return sweeping.judge(
-        tool,
-        write,
-        probes,
-        answers,
-        detectors.difference if isinstance(examples[0].args and examples[0].args[0], list) else sweeping.difference,
-    )
+    is_detector = isinstance(examples[0].args and examples[0].args[0], list)
+
+    def difference(got, want):
+        if problem := (detectors.difference if is_detector else sweeping.difference)(got, want):
+            call = probes[next(number for number, answer in enumerate(answers) if answer is want)]
+            with torch.no_grad(), TiesInOrder() as ties:
+                other = None if is_detector else tensors_of(Flat(model, examples[0])(*copy.deepcopy(call)))
+            if ties.is_used and not sweeping.difference(got, other):
+                return None
+        return problem
+
+    return sweeping.judge(tool, write, probes, answers, difference)
 
 
 def main():
