@@ -186,18 +186,15 @@ def export_with_stock(model, call, path):
     torch.onnx.export(Flat(copy.deepcopy(model), call).eval(), args, path, dynamic_shapes=(shapes,), verbose=False)
 
 
-class TiesInOrder(torch.overrides.TorchFunctionMode):
-    """torch leaves open which of equal values `topk` picks. ONNX takes the first."""
-
-    is_used = False
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        def topk(input, k, dim=-1, largest=True, sorted=True):
-            self.is_used = True
-            ranked = input.sort(dim=dim, descending=largest, stable=True)
-            return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
-
-        return (topk if func in (torch.topk, torch.Tensor.topk) else func)(*args, **kwargs or {})
+def is_undecided(model, call, probes, answers):
+    """Whether eager fails the comparison with itself in float64, as where rounding decides a top-k."""
+    precise = Flat(copy.deepcopy(model).double(), call)
+    for probe, want in zip(probes, answers, strict=True):
+        with torch.no_grad():
+            got = precise(*(x.double() if x.is_floating_point() else x for x in probe))
+        if sweeping.difference([g.to(w.dtype) for g, w in zip(got, want, strict=True)], want):
+            return True
+    return False
 
 
 def run(name, tool):
@@ -211,16 +208,11 @@ def run(name, tool):
 
     is_detector = isinstance(examples[0].args and examples[0].args[0], list)
 
-    def difference(got, want):
-        if problem := (detectors.difference if is_detector else sweeping.difference)(got, want):
-            call = probes[next(number for number, answer in enumerate(answers) if answer is want)]
-            with torch.no_grad(), TiesInOrder() as ties:
-                other = None if is_detector else tensors_of(Flat(model, examples[0])(*copy.deepcopy(call)))
-            if ties.is_used and not sweeping.difference(got, other):
-                return None
-        return problem
-
-    return sweeping.judge(tool, write, probes, answers, difference)
+    difference = detectors.difference if is_detector else sweeping.difference
+    verdict, detail = sweeping.judge(tool, write, probes, answers, difference)
+    if verdict == "wrong" and not is_detector and is_undecided(model, examples[0], probes, answers):
+        return "undecided", detail
+    return verdict, detail
 
 
 def main():

@@ -20,7 +20,7 @@ from exportkit.artifact.manifest import read_manifest
 from exportkit.calls.trees import tensors_of
 
 SUFFIXES = {"onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2", "stock": ".onnx"}
-VERDICTS = ("right", "refused", "stopped", "crashed", "wrong")
+VERDICTS = ("right", "refused", "stopped", "crashed", "undecided", "wrong")
 
 
 def open_natively(path):
@@ -153,7 +153,10 @@ def sweep(run, names, tools, results, workers, seconds, again=()):
 
 
 def table(rows, tools):
-    lines = ["| Exporter | " + " | ".join(verdict.title() for verdict in VERDICTS) + " |", "|---" * 6 + "|"]
+    lines = [
+        "| Exporter | " + " | ".join(verdict.title() for verdict in VERDICTS) + " |",
+        "|---" * (len(VERDICTS) + 1) + "|",
+    ]
     for tool in tools:
         counts = collections.Counter(row["verdict"] for row in rows.values() if row["tool"] == tool)
         lines.append(

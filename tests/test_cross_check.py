@@ -14,6 +14,7 @@ from torch import nn
 import exportkit
 from exportkit import plugin
 from exportkit.checking.compare import compare
+from exportkit.checking.segments import has_near_ties
 from exportkit.extension.registry import find_backend
 from exportkit.testing import assert_exports
 from exportkit_onnx import OnnxBackend
@@ -363,3 +364,13 @@ def test_grey_levels_of_a_resize_on_each_side_of_a_size_branch():
 
     examples = [(torch.randint(256, (2, 3, *size), dtype=torch.uint8),) for size in ((48, 64), (90, 56))]
     assert exportkit.export(Net(forward), examples=examples).report.status == "passed"
+
+
+def test_arithmetic_on_sizes_is_no_near_tie():
+    def forward(self, x):
+        level = torch.full((), len(x) * 1.0).floor()
+        torch._assert_async(level == len(x), "exact")
+        return x * level
+
+    program, x = exportkit.capture(Net(forward), *rows(4)).program, torch.randn(4, 6)
+    assert not has_near_ties(program, "forward", [x], [x * 4])

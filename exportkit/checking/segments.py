@@ -24,8 +24,8 @@ from exportkit.checking.precise import Rounding, Target, within
 from exportkit.checking.scales import Scale, real
 from exportkit.errors import brief
 from exportkit.graph import interpreter, subprograms
-from exportkit.graph.edit import value_operands
-from exportkit.graph.program import Program, describe, outputs_of
+from exportkit.graph.edit import ASSERTIONS, reached_by_inputs, value_operands
+from exportkit.graph.program import Program, describe, graphs_in, outputs_of
 
 Tensors = list[Tensor]
 Opener = Callable[[Program], Callable[[Tensors], Tensors]]
@@ -201,9 +201,12 @@ def has_near_ties(program: Program, method: str, inputs: Sequence[Tensor], usual
     """Whether the outputs jump when the operands of the operators that can jump move by a few roundings."""
     graph, random = program.methods[method].graph, torch.Generator().manual_seed(0)
     epsilons = 1 if precise.lowest_dtype(graph) in precise.HALVES else 16
+    movable = {node for part in graphs_in(graph) for node in reached_by_inputs(part) if jumps.can_jump(node)}
 
     def step(node: Node, args: Any, kwargs: Any) -> Any:
-        return node.target(*jumps.nudged(args, epsilons, random) if jumps.can_jump(node) else args, **kwargs)
+        if node.target in ASSERTIONS:  # they hold for the real values
+            return None
+        return node.target(*jumps.nudged(args, epsilons, random) if node in movable else args, **kwargs)
 
     runs = (interpreter.run(graph, program.weights, inputs, call=step)[: len(usual)] for _ in range(4))
     return not all(compare(outputs, usual).agrees for outputs in runs)
