@@ -201,7 +201,7 @@ def has_near_ties(program: Program, method: str, inputs: Sequence[Tensor], usual
     """Whether the outputs jump when the operands of the operators that can jump move by a few roundings."""
     graph, random = program.methods[method].graph, torch.Generator().manual_seed(0)
     epsilons = 1 if precise.lowest_dtype(graph) in precise.HALVES else 16
-    movable = {node for part in graphs_in(graph) for node in reached_by_inputs(part) if jumps.can_jump(node)}
+    movable = {node for part in graphs_in(graph) for node in reached_by_inputs(part.nodes) if jumps.can_jump(node)}
 
     def step(node: Node, args: Any, kwargs: Any) -> Any:
         if node.target in ASSERTIONS:  # they hold for the real values
