@@ -186,7 +186,9 @@ class Elementwise(Accuracy):
             is_singular = probe.out_of_distribution and probe.is_unstable
             return ("not run", "the model's own result is not defined here") if is_singular else None
         is_chaotic = within(got, targets, probe.names, None).agrees or (
-            probe.out_of_distribution and same_shapes and all(map(_is_as_noisy_elsewhere, got, targets))
+            (probe.out_of_distribution or bool(segments))
+            and same_shapes
+            and all(map(_is_as_noisy_elsewhere, got, targets))
         )
         nodes = [node for graph in graphs_in(probe.program().methods[probe.entry.name].graph) for node in graph.nodes]
         has_jumps = any(
