@@ -218,13 +218,11 @@ class Translator:
         return value
 
     def _results(self, node: Node, names: Sequence[str]) -> list[Any]:
-        """A branch's sides may differ in shape, so only the ranks are kept."""
         results = []
         for name, fake in zip(names, node.meta["val"], strict=True):
-            shape = _shape(fake) if node.target is plugin.loop else tuple(f"{name}{dim}" for dim in range(fake.ndim))
             value = Value(self.builder, name, fake.dtype.to_real() if fake.is_complex() else fake.dtype)
-            results.append((Complex.unpacked(value) if fake.is_complex() else value).shaped(shape))
-            self.shapes[name] = Value(self.builder, name, value.dtype)
+            results.append((Complex.unpacked(value) if fake.is_complex() else value).shaped(_shape(fake)))
+            self.shapes[name] = Value(self.builder, name, value.dtype)  # no annotation: a branch's sides may differ
         return results
 
     def _branch(

@@ -89,6 +89,12 @@ SQUARE_ROOTS = Patch(
 SIZE_LOOPS = Patch(
     ("torch.Tensor.__iter__", *_of("builtins", "range enumerate zip len")), "A `for` over a free size becomes a loop."
 )
+STATEMENTS = Patch(
+    ("function.__code__",),
+    "A function's `if`s and loops become blocks. On plain values the new code acts as the old.",
+    all_threads=True,
+)
+PADDED_LISTS = Patch(("torch.nn.utils.rnn.pad_sequence",), "It takes a list whose length is free.")
 LEGACY_CONSTRUCTORS = Patch(
     (*(f"torch.{name}Tensor" for name in _TYPES), "torch.autograd.Variable"), "They would bypass the tracer."
 )

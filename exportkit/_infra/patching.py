@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from exportkit.errors import ExportError
@@ -74,6 +75,15 @@ class Patch:
     def on(self, owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
         """One replacement, for the length of a `with` block."""
         return applied([self.swap(owner, name, value)])
+
+    @contextmanager
+    def code_of(self, function: FunctionType, code: CodeType) -> Iterator[None]:
+        """Gives a function other code, for all threads."""
+        before, function.__code__ = function.__code__, code if self.enabled else function.__code__
+        try:
+            yield
+        finally:
+            function.__code__ = before
 
     def in_globals(self, namespace: Namespace, name: str, value: Any, target: str = "") -> AbstractContextManager[None]:
         """Shadows a builtin as one module's code sees it, or replaces its copy of `target`."""

@@ -2,6 +2,7 @@
 
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_structure
 
+from exportkit._torch.blocks import marked, scope
 from exportkit._torch.exported_program import FakeValueRemapper
 from exportkit._torch.jit import (
     drop_dead_script,
@@ -45,6 +46,7 @@ from exportkit._torch.symbols import (
     fake_inputs,
     is_data_dependent,
     is_fake,
+    is_provable,
     move_fake_to_host,
     retyped,
     run_fake,
@@ -103,11 +105,13 @@ __all__ = [
     "inline_script",
     "is_data_dependent",
     "is_fake",
+    "is_provable",
     "is_scripted",
     "is_tracing_here",
     "is_under_transform",
     "library_rules",
     "load_script",
+    "marked",
     "move_fake_to_host",
     "needs_gpu",
     "node_of",
@@ -120,6 +124,7 @@ __all__ = [
     "run_fake",
     "save_script",
     "schema",
+    "scope",
     "script_methods",
     "script_type",
     "size_oblivious",

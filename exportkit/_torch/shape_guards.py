@@ -14,6 +14,7 @@ import torch
 from exportkit._infra.source_lines import Line, current_line, is_own, is_users
 from exportkit._torch.symbols import SYMBOLIC, infinity
 from exportkit.shapes import conditions
+from exportkit.shapes.search import sizes_of
 
 _SYMPY = {
     **{"Add": "add", "Mul": "mul", "Pow": "pow", "PowByNatural": "pow", "FloatPow": "pow", "Abs": "abs"},
@@ -63,6 +64,7 @@ class Assumptions:
     def __init__(self, inputs: Sequence[Any], mode: Any = None) -> None:
         mode = mode or torch._guards.detect_fake_mode(inputs)
         self.env: Any = mode.shape_env
+        self._mode, self._sizes = mode, sizes_of(inputs)
         self.symbols = {
             size.node._expr: conditions.size((index, dim))
             for index, tensor in enumerate(inputs)
@@ -132,6 +134,17 @@ class Assumptions:
         except KeyError:
             return None
 
+    def from_inputs(self, size: Any) -> Any:
+        """The same size, computed anew from those of the inputs if it follows from them."""
+        formula = self.formula(size)
+        return size if formula is None else conditions.evaluate(formula, self._sizes)
+
+    def new_size(self, least: int) -> torch.SymInt:
+        """One that only a run can tell."""
+        size = self.env.create_unbacked_symint()
+        self.env._constrain_range_for_size(size.node.expr, min=least)
+        return size
+
     def reset_unbacked_ranges(self) -> None:
         """An answer such as "no boxes" must not show in the sizes of what was computed before the question."""
         from torch.utils._sympy.value_ranges import ValueRanges
@@ -141,6 +154,13 @@ class Assumptions:
             known = self.env.var_to_range[symbol]
             self.env.var_to_range[symbol] = ValueRanges(0 if known.lower >= 0 else -infinity(), infinity())
         self.env.axioms.clear()
+        self.drop_caches()
+
+    def drop_caches(self) -> None:
+        """After a fact was taken back, which torch does not provide for."""
+        for method in vars(type(self.env)).values():
+            getattr(method, "cache_clear", int)()
+        self._mode.epoch += 1
         self.env._version_counter += 1
         self.env._replacements_version_counter = getattr(self.env, "_replacements_version_counter", 0) + 1
         self.env._prev_cache_key = self.env._get_key()

@@ -111,6 +111,13 @@ def example_value(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def is_provable(condition: Any) -> bool:
+    """Whether it holds at every size. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def statically_known(condition: Any) -> bool | None:
     """The value of a data-dependent condition if earlier assumptions imply it."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true

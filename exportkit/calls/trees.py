@@ -116,7 +116,12 @@ def map_leaves(tree: Any, change: Callable[[tuple[Any, ...], Any], Any], path: t
     """A fresh copy of `tree`, with `change(keys, leaf)` in the place of each leaf."""
     if (parts := _parts(tree)) is None:
         return change(path, tree)
-    kind, members = parts[0], {key: map_leaves(member, change, (*path, key)) for key, member in parts[1].items()}
+    return rebuilt(tree, {key: map_leaves(member, change, (*path, key)) for key, member in parts[1].items()})
+
+
+def rebuilt(tree: Any, members: dict[Any, Any]) -> Any:
+    """A container like `tree` with other members under the same keys."""
+    kind, _ = _parts(tree)  # type: ignore[misc]
     if kind == "namedtuple":
         return tuple.__new__(type(tree), members.values())
     if kind in ("list", "tuple"):

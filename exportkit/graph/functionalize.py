@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -60,6 +61,10 @@ def _viewed(node: Node) -> Node | None:
     return next((arg for arg in node.all_input_nodes if _torch.storage_of(arg.meta.get("val")) == storage), None)
 
 
+def overwrite(tensor: Any, value: Any) -> None:
+    """Node target, until a graph is pure: the tensor and its views hold that value from here on."""
+
+
 class _Functionalizer:
     def __init__(self) -> None:
         self.graph = Graph()
@@ -99,7 +104,10 @@ class _Functionalizer:
 
     def visit(self, node: Node) -> None:
         written = _torch.written_arguments(node.target)
-        if _passes_through(node):
+        if node.target is overwrite:
+            self.values[node.args[0]] = self.current(node.args[1])
+            self.stale.update(self.views.get(node.args[0], ()))
+        elif _passes_through(node):
             self.same[node] = self.same.get(node.args[0], node.args[0])
         elif written and torch.Tag.inplace_view not in node.target.tags:
             self.write(node, written[0])
@@ -169,11 +177,16 @@ def _fresh(node: Node) -> Any:
     return _torch.run_fake(aten.empty_like.default, (node.meta["val"],), {})
 
 
-def without_mutation(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
-    """An equivalent pure graph, and the final value of each input or weight that the original overwrote."""
+def without_mutation(graph: Graph, barriers: Collection[Any] = ()) -> tuple[Graph, dict[Node, Node]]:
+    """An equivalent pure graph, and the final value of each input or weight that the original overwrote.
+
+    No view that was taken anew after a write is used across a node whose target is among the `barriers`.
+    """
     state = _Functionalizer()
     for node in graph.nodes:
         state.visit(node)
+        if node.target in barriers:
+            state.stale.update(view for base in state.written for view in state.views.get(base, ()))
     return state.graph, {node: state.values[node] for node in state.written if node.op != "call_function"}
 
 

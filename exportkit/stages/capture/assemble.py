@@ -14,9 +14,10 @@ from exportkit.calls import trees
 from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.signature import Signature, TensorSpec
 from exportkit.errors import CaptureError, listing
-from exportkit.graph.edit import aten, emit, emit_condition, remove_dead_nodes
+from exportkit.graph.blocks import prune
+from exportkit.graph.edit import aten, emit, emit_condition
 from exportkit.graph.guards import Guard
-from exportkit.graph.program import Method, graphs_in
+from exportkit.graph.program import Method
 from exportkit.shapes import conditions, search
 from exportkit.shapes.conditions import Axis, Expr
 from exportkit.shapes.constraints import ValidSizes
@@ -183,8 +184,7 @@ def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.
         return emit_branch(inner, test, arms, next(filter(None, chosen.guards.values()), None))
 
     graph = scope.finish(dispatch(scope, list(distinct.items())))
-    for part in reversed(list(graphs_in(graph))):
-        remove_dead_nodes(part)
+    prune(graph)
     dims = {
         str(symbol): valid.names[axis] for symbol, axis in variant.tree.trace.symbols.items() if axis in valid.names
     }

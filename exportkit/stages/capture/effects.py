@@ -18,6 +18,7 @@ from exportkit.errors import CaptureError, InputError
 from exportkit.graph.edit import ancestors, aten, is_random, value_operands
 from exportkit.stages.capture import python_state
 from exportkit.stages.capture.repairs.rounds import GAP, UnlikeRounds
+from exportkit.stages.capture.statements.tensor_list import CannotJoin, TensorList
 
 
 @dataclass
@@ -86,6 +87,8 @@ def touches(changes: Sequence[Change], inputs: Sequence[torch.Tensor]) -> dict[s
 
 def flat(value: Any, assumptions: _torch.Assumptions) -> tuple[TreeSpec, list[tuple[str, torch.Tensor]]]:
     """A traced value's description, and the tensors that a file must return for it, with their paths."""
+    if holds(value, TensorList):
+        raise CannotJoin("a list of varying length is returned, and a file has a fixed number of outputs")
     leaves, spec = trees.flatten(value)
     if any(leaf is GAP for _, leaf in leaves):
         raise UnlikeRounds

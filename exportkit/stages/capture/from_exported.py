@@ -22,7 +22,7 @@ from exportkit.stages.capture.control_flow import bool_interceptor
 from exportkit.stages.capture.repairs import cond_and_while, shadow_ops, size_loops
 
 _DROPPED = (_torch.SET_GRAD, aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
-_KEPT_META = ("val", "line", "unbacked_bindings")
+_KEPT_META = ("val", "line", "unbacked_bindings", "assumed", "holds")
 _HIGHER = torch.ops.higher_order
 
 
@@ -154,26 +154,40 @@ def _cast_as_autocast_did(node: Node) -> None:
                     node.replace_input_with(used, cast(node.graph, node, used, result.dtype))
 
 
-def _outside_blocks(graph: Graph) -> list[Node]:
-    depth, nodes = 0, []
+def _enclosing_blocks(graph: Graph) -> dict[Node, tuple[Node, ...]]:
+    """For each node, the markers that opened the stretches which it is in. A marker is in the one that it ends."""
+    opening = (cond_and_while.THEN, cond_and_while.OTHERWISE, cond_and_while.REPEAT, size_loops.FIRST)
+    closing = (
+        cond_and_while.OTHERWISE,
+        cond_and_while.JOIN,
+        cond_and_while.UNTIL,
+        cond_and_while.FORGET,
+        size_loops.LAST,
+    )
+    found: dict[Node, tuple[Node, ...]] = {}
+    around: tuple[Node, ...] = ()
     for node in graph.nodes:
-        depth -= node.target in (cond_and_while.JOIN, cond_and_while.UNTIL, size_loops.LAST)
-        nodes += [] if depth else [node]
-        depth += node.target in (cond_and_while.THEN, cond_and_while.REPEAT, size_loops.FIRST)
-    return nodes
+        found[node] = around
+        around = around[: len(around) - (node.target in closing)] + (node,) * (node.target in opening)
+    return found
 
 
 def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[Any, Any]) -> None:
-    """Check at run time what the trace assumed of computed sizes, before each decision and before the end."""
-    ends = [*graph.find_nodes(op="call_function", target=bool_interceptor.MARKER), graph.output_node()]
+    """Check at run time what the trace assumed of computed sizes, before each decision, marked block and the end."""
+    decided = [*graph.find_nodes(op="call_function", target=bool_interceptor.MARKER), graph.output_node()]
+    by_end = dict(zip(decided, segments, strict=False)) | {
+        n: n.meta["assumed"] for n in graph.nodes if "assumed" in n.meta
+    }
+    ends, blocks = sorted(by_end), _enclosing_blocks(graph)
     sources = list(graph.find_nodes(op="placeholder"))
     symbols: dict[Any, Any] = dict(input_symbols)
     made: dict[Any, Node] = {}
     bindings = {
         symbol: (node, path)
-        for node in reversed(list(_outside_blocks(graph)))  # the first to give a symbol stands
+        for node in reversed(graph.nodes)  # the first to give a symbol stands
         for symbol, path in _torch.data_dependent_sizes(node).items()
-        if not isinstance(node.meta["val"], torch.SymBool)  # a decision on one is a marker already
+        if node.target not in cond_and_while.MARKERS  # its results follow, each as a node
+        and not isinstance(node.meta["val"], torch.SymBool)  # a decision on one is a marker already
     }
     for node in graph.find_nodes(op="call_function", target=NAMED_SIZE):
         node.target, node.args = operator.add, (node.args[0], 0)
@@ -186,11 +200,13 @@ def assert_assumed(graph: Graph, segments: list[list[Any]], input_symbols: dict[
         made.update({} if path else {symbols[symbol]: node})
         sources.append(node)
 
-    for start, end, assumed in zip(
-        [max(sources, default=next(iter(graph.nodes))), *ends], ends, segments, strict=False
-    ):
-        last = end.prev
-        for expr in assumed:
+    def is_visible(symbol: Any, end: Node) -> bool:
+        inside = blocks[bindings[symbol][0]] if symbol in bindings else ()
+        return blocks[end][: len(inside)] == inside
+
+    for start, end in zip([max(sources, default=next(iter(graph.nodes))), *ends], ends, strict=False):
+        last, assumed = end.prev, by_end[end]
+        for expr in (expr for expr in assumed if all(is_visible(symbol, end) for symbol in expr.free_symbols)):
             with graph.inserting_before(end):
                 for symbol in sorted(expr.free_symbols & bindings.keys() - symbols.keys(), key=str):
                     bind(symbol)

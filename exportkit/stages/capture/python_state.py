@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -25,24 +25,28 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _local(frame: FrameType, name: str) -> Variable:
+def prefix_of(frame: FrameType) -> str:
+    return f"{id(frame)}:"
+
+
+def local(frame: FrameType, name: str) -> Variable:
     def assign(value: Any) -> None:
         frame.f_locals[name] = value
         if sys.version_info < (3, 13):  # later versions write through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
-    return Variable(name, lambda: frame.f_locals.get(name, MISSING), assign)
+    return Variable(prefix_of(frame) + name, lambda: frame.f_locals.get(name, MISSING), assign)
 
 
-def snapshot(view: View) -> Snapshot:
+def snapshot(view: View, more: Iterable[Variable] = ()) -> Snapshot:
     """Of the model, what its code can reach, and the variables of its running functions."""
     variables = [
-        _local(frame, name)
+        local(frame, name)
         for frame in user_frames()
         for name in dict.fromkeys((*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars))
         if name.isidentifier()
     ]
-    return Snapshot(view.model, variables=[*variables, *view.ambient.variables.values()])
+    return Snapshot(view.model, variables=[*variables, *more, *view.ambient.variables.values()])
 
 
 def fingerprint(value: Any, symbols: Mapping[Any, Any] | None = None) -> list[Any]:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from exportkit import _torch
 from exportkit.errors import CaptureError
+from exportkit.graph.blocks import weights_inside
 from exportkit.graph.edit import is_random, value_sources
 from exportkit.stages.capture.control_flow.bool_interceptor import MARKER
 from exportkit.stages.capture.trace import Trace
@@ -17,7 +18,8 @@ FIX = "pass it into the call and return its new value, or make it a buffer whose
 
 
 def _weights_behind(nodes: Sequence[Node]) -> set[str]:
-    return {str(node.target) for node in value_sources(nodes) if node.op == "get_attr"}
+    sources = value_sources(nodes)
+    return {str(node.target) for node in sources if node.op == "get_attr"}.union(*map(weights_inside, sources))
 
 
 def carried_state(traces: Sequence[Trace], weights: dict[str, torch.Tensor]) -> list[str]:

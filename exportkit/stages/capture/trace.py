@@ -25,11 +25,12 @@ from exportkit.graph.functionalize import without_mutation
 from exportkit.graph.program import inputs_of, outputs_of
 from exportkit.shapes.conditions import Axis, Expr
 from exportkit.stages.capture import effects
-from exportkit.stages.capture.control_flow import reroll_loops, subgraphs
+from exportkit.stages.capture.control_flow import block_writes, reroll_loops, subgraphs
 from exportkit.stages.capture.control_flow.bool_interceptor import BoolInterceptor, Decision
 from exportkit.stages.capture.effects import Touch
 from exportkit.stages.capture.from_exported import Unpacker, assert_assumed
 from exportkit.stages.capture.repairs import Repairs, cond_and_while, size_loops, transforms
+from exportkit.stages.capture.statements.stage import Statements
 from exportkit.stages.capture.weights import Weights
 
 
@@ -94,12 +95,16 @@ def _run(
     fakes = ((path, value) for path, _, _, value in before.members() if _torch.is_fake(value) and path in view.tensors)
     weights: dict[Any, torch.Tensor] = {_torch.node_of(value): view.tensors[path] for path, value in fakes}
     notes["assumptions"] = assumptions = _torch.Assumptions(tensors)
-    notes["interceptor"] = interceptor = BoolInterceptor(view, forced_outcomes, assumptions, weights)
+    notes["interceptor"] = interceptor = BoolInterceptor(view, forced_outcomes, assumptions, weights, tracer.statements)
     trace.decisions, trace.asked = interceptor.decisions, assumptions.asked
     python_random = PythonRandom(view.seeded.reseed, variation.draws)
 
     def call(*inputs: torch.Tensor) -> Outcome:
-        with interceptor.answering(), tracer.repairs.applied(before):
+        with (
+            interceptor.answering(),
+            tracer.repairs.applied(before),
+            tracer.statements.applied(assumptions, interceptor.real),
+        ):
             return view.call(tracer.entry, variation.edit_arguments(tracer.entry.filled(inputs)), python_random)
 
     try:
@@ -129,7 +134,8 @@ class Tracer:
         self, view: View, entry: BoundMethod, weights: Weights, hide_tracing: bool, device: torch.device
     ) -> None:
         self.view, self.entry, self.weights, self._device = view, entry, weights, device
-        self.repairs = Repairs(view, hide_tracing)
+        self.statements = Statements(view)
+        self.repairs = Repairs(view, hide_tracing, functools.partial(self.statements.notice, "count"))
         self.unpacker = Unpacker(weights.name, lambda path: view.name(path))
 
     def trace(
@@ -147,14 +153,31 @@ class Tracer:
                 trace = self._attempt(tensors, free, forced_outcomes, Variation())
             except CaptureError as error:
                 console.log.debug("a trace failed", exc_info=True)
-                repairs = self.repairs
-                if not (
-                    repairs.missed_a_table() or repairs.drop_size_loops() or repairs.escalate(error.__cause__ or error)
-                ):
+                if not self._adapt_to(error):
                     raise
             else:
-                if not (self.repairs.missed_a_table() or (trace.fixes_a_size and self.repairs.escalate(None))):
+                if not self._free_more(trace):
                     return trace
+
+    @property
+    def version(self) -> Any:
+        """Traces of different versions are in other operators, or make other choices."""
+        return self.repairs.opens_transforms, self.statements.version
+
+    def _adapt_to(self, error: CaptureError) -> bool:
+        repairs, statements = self.repairs, self.statements
+        if repairs.missed_a_table() or statements.rewrite("inside") or repairs.drop_size_loops():
+            return True
+        if repairs.escalate(error.__cause__ or error):
+            if repairs.opens_transforms:
+                statements.abandon()
+            return True
+        return statements.rewrite("count") or statements.retreat(error)
+
+    def _free_more(self, trace: Trace) -> bool:
+        if self.repairs.missed_a_table() or self.statements.rewrite("bound"):
+            return True
+        return trace.fixes_a_size and (self.repairs.escalate(None) or self.statements.rewrite("count"))
 
     def _attempt(
         self, tensors: Sequence[torch.Tensor], free: set[Axis], forced_outcomes: Sequence[bool], variation: Variation
@@ -188,7 +211,8 @@ class Tracer:
         graph = self.unpacker.program(exported)
         assumed = [*(decision.assumed for decision in trace.decisions), assumptions.new_on_values()]
         assert_assumed(graph, assumed, assumptions.symbols)
-        trace.graph, overwritten = without_mutation(graph)
+        block_writes.thread_writes(graph)
+        trace.graph, overwritten = without_mutation(graph, cond_and_while.MARKERS)
         # As outputs, these values are kept up to date when loops are rolled.
         trace.graph.output_node().args = ([*outputs_of(trace.graph), *overwritten.values()],)
         trace.has_size_loops = _outline_blocks(trace.graph)

@@ -23,10 +23,15 @@ from exportkit._infra import patches, source_lines
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
 from exportkit.errors import CaptureError
-from exportkit.graph.edit import ancestors, is_random
+from exportkit.graph.edit import ancestors, aten, is_random
+from exportkit.graph.guards import Guard
 from exportkit.stages.capture import python_state
+from exportkit.stages.capture.statements.stage import Statements
+from exportkit.stages.capture.statements.tensor_list import CannotJoin
 
 MAX_DECISIONS = 200
+_PADDING = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
+_ENDS = ("RAISE", "RETURN", "JUMP", "POP_JUMP", "FOR_ITER")
 _READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__, torch.Tensor.__float__, torch.Tensor.__index__)
 _TORCH_MODEL_CODE = ("torch.nn", "torch.functional", "torch.distributions")
 
@@ -59,10 +64,29 @@ class Decision:
 
 def _is_asserted(frame: FrameType) -> bool:
     """Whether the frame is at the last test of an `assert`, or compares the members of sequences for it."""
-    padding = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
-    ahead = [i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti and i.opname not in padding]
+    ahead = [i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti and i.opname not in _PADDING]
     names = [i.opname for i in (ahead[1:3] if ahead and ahead[0].argval == "==" else ahead[:2])]
     return names[1:] == ["LOAD_ASSERTION_ERROR"] and names[0].endswith("_IF_TRUE")
+
+
+def _answer_that_goes_on(frame: FrameType) -> bool | None:
+    """For the test that the frame is at, if the other answer leads straight to a `raise`."""
+    while frame.f_code.co_name == "__bool__" and frame.f_back:
+        frame = frame.f_back
+    steps = [step for step in dis.get_instructions(frame.f_code) if step.opname not in _PADDING]
+    ahead = [step for step in steps if step.offset >= frame.f_lasti]
+    if not ahead[0].opname.endswith(("_IF_TRUE", "_IF_FALSE")):
+        return True if _is_asserted(frame) else None
+    jumps_on = ahead[0].opname.endswith("_IF_TRUE")
+    for answer, start in ((jumps_on, ahead[0].argval), (not jumps_on, ahead[1].offset)):
+        ends = (step.opname for step in steps if step.offset >= start and step.opname.startswith(_ENDS))
+        if next(ends, "") == "RAISE_VARARGS":
+            return not answer
+    return None
+
+
+def rejection(line: source_lines.Line | None) -> str:
+    return Guard("value", f"the model rejects this input ({line.short if line else 'in torch'})").message
 
 
 def _summary(value: Any, tensors: list[torch.Tensor], depth: int = 0) -> Any:
@@ -83,10 +107,11 @@ class BoolInterceptor(TorchFunctionMode):
         forced_outcomes: Sequence[bool],
         assumptions: _torch.Assumptions,
         weights: dict[Node, torch.Tensor],
+        statements: Statements,
     ) -> None:
         super().__init__()
         self._forced_outcomes, self._assumptions, self._weights = forced_outcomes, assumptions, weights
-        self._view = view
+        self._view, self._statements = view, statements
         self._state: Snapshot | None = None
         self._known: dict[Any, bool] = {}
         self.decisions: list[Decision] = []
@@ -95,7 +120,7 @@ class BoolInterceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.is_nonzero, torch.is_nonzero):
             return self._truth_of(args[0])
-        if func in _READS and (real := self._real(args[0])) is not None:
+        if func in _READS and (real := self.real(args[0])) is not None:
             with _torch.untraced():
                 return func(real)
         if func is torch.Tensor.squeeze_:
@@ -107,12 +132,23 @@ class BoolInterceptor(TorchFunctionMode):
             return func(*args, **kwargs or {})
 
     def _truth_of(self, tensor: torch.Tensor) -> bool:
-        if (real := self._real(tensor)) is not None:
+        if (real := self.real(tensor)) is not None:
             with _torch.untraced():
                 return real.is_nonzero()
+        if self._statements.is_in_block:
+            return self._require(tensor.reshape(()).to(torch.bool))
         if (key := (_torch.node_of(tensor), _torch.version_of(tensor))) not in self._known:
             self._known[key] = self._decide(tensor.reshape(()).to(torch.bool))
         return self._known[key]
+
+    def _require(self, predicate: torch.Tensor) -> bool:
+        """A block is traced once, so a test inside it must be one whose other answer raises."""
+        if (answer := _answer_that_goes_on(source_lines.calling_frame())) is None:
+            self._statements.notice("inside")
+            raise CannotJoin("a choice on values inside a block cannot be made a block itself")
+        line = source_lines.current_line()
+        aten._assert_async.msg(predicate if answer else ~predicate, rejection(line))
+        return answer
 
     def _decide(self, predicate: torch.Tensor) -> bool:
         frames, made = list(python_state.user_frames()), self.decisions
@@ -128,6 +164,8 @@ class BoolInterceptor(TorchFunctionMode):
             answer = True
         else:  # the opposite of the last answer here, so that a loop ends
             answer = not next((earlier.answer for earlier in reversed(made) if earlier.site == site), True)
+        if not is_asserted:
+            self._statements.notice("value")
         tensors: list[torch.Tensor] = []
         variables = [(name, _summary(value, tensors)) for f in frames for name, value in sorted(f.f_locals.items())]
         MARKER(predicate, tensors)
@@ -139,7 +177,7 @@ class BoolInterceptor(TorchFunctionMode):
         made.append(Decision(answer, line, site, variables, self._assumptions.new_on_values(), steady, is_asserted))
         return answer
 
-    def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def real(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The tensor's value, if it follows from weights and constants alone."""
         node = _torch.node_of(tensor) if _torch.is_fake(tensor) else None
         if node is None:
@@ -173,9 +211,11 @@ class BoolInterceptor(TorchFunctionMode):
             if not (_torch.is_tracing_here() and _asked_by_model()):
                 return original(condition)
             if not _torch.is_data_dependent(condition):
+                self._statements.notice_size_test()
                 return self._assumptions.ask(condition, original)
             if (answer := _torch.statically_known(condition)) is None:
-                answer = self._decide(torch.scalar_tensor(condition, dtype=torch.bool))
+                decide = self._require if self._statements.is_in_block else self._decide
+                answer = decide(torch.scalar_tensor(condition, dtype=torch.bool))
                 _torch.assume(condition if answer else torch.sym_not(condition))
             return answer
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,23 @@ from exportkit.shapes.search import sizes_of
 from exportkit.stages.capture.control_flow.bool_interceptor import TooManyPaths
 from exportkit.stages.capture.control_flow.preset_entries import table_with_presets
 from exportkit.stages.capture.control_flow.shape_variant import ShapeVariant
-from exportkit.stages.capture.control_flow.value_paths import PathExplorer, Scope, emit_tree
+from exportkit.stages.capture.control_flow.value_paths import PathExplorer, Scope, Tree, emit_tree, would_multiply
 from exportkit.stages.capture.trace import Trace, Tracer
 
 MAX_VARIANTS = 8
 _SIZE_FIX = "use the size only in arithmetic and tensor operators, or fix the dim in dynamic_shapes."
+
+
+class _StartOver(Exception):
+    """The traces so far are of no use."""
+
+
+def _with_obstacle(error: TooManyPaths, obstacle: ExportError | None) -> TooManyPaths:
+    if obstacle is None:
+        return error
+    return TooManyPaths(
+        f"{error.message} They do not join again: {obstacle.message.rstrip('.')}.", obstacle.where or error.where
+    )
 
 
 class ShapeExplorer:
@@ -78,13 +90,32 @@ class ShapeExplorer:
         for variant in self.variants[pending:]:
             self._explore_guards(variant)
 
+    def _paths(self, tensors: list[torch.Tensor], symbolic: set[Axis]) -> tuple[PathExplorer, Tree]:
+        """All ways through the tests on values. It starts over whenever the traces so far saw other code."""
+        tracer = self.tracer
+
+        def trace(answers: Sequence[bool]) -> Trace:
+            before = tracer.version
+            made = tracer.trace(tensors, symbolic, answers)
+            is_outdated = paths.traces and tracer.version != before
+            if is_outdated or (would_multiply([*paths.traces, made]) and tracer.statements.rewrite("value")):
+                raise _StartOver
+            return made
+
+        while True:
+            paths = PathExplorer(trace)
+            try:
+                return paths, paths.tree()
+            except _StartOver:
+                continue
+            except TooManyPaths as error:
+                if not tracer.statements.rewrite("value"):
+                    raise _with_obstacle(error, tracer.statements.obstacle) from None
+
     def _capture(self, tensors: list[torch.Tensor]) -> ShapeVariant:
         sizes = sizes_of(tensors)
         symbolic = {axis for axis in self.free.names if sizes[axis] > 1}
-        paths = PathExplorer(lambda answers: self.tracer.trace(tensors, symbolic, answers))
-        was_opened, tree = self.tracer.repairs.opens_transforms, paths.tree()
-        if self.tracer.repairs.opens_transforms != was_opened and len(paths.traces) > 1:
-            return self._capture(tensors)  # the ways that were traced before are in other operators
+        paths, tree = self._paths(tensors, symbolic)
         variant = ShapeVariant.of(tree, paths.traces, tensors, self.free.names.keys() - symbolic, symbolic)
         if any(trace.has_size_loops for trace in paths.traces) and not self._loops_hold(variant):
             self.tracer.repairs.drop_size_loops()

@@ -69,12 +69,12 @@ def close(end: Node, starts: list[Node]) -> None:
         raise CaptureError("A Python `if` on a tensor is inside torch.cond or torch.while_loop.", line_of(node), fix)
     predicate, values, others = end.args  # type: Any, Any, Any
     if end.target is JOIN:
-        sides = [(between(*starts), values), (between(starts[1], end), others)]
+        sides = [(between(*starts), starts[1].args[1]), (between(starts[1], end), others)]
         operands = sorted({used for nodes, outputs in sides for used in operands_of(nodes, [], outputs)})
         arguments: Any = (predicate, *(subgraph(nodes, [], operands, outputs) for nodes, outputs in sides), operands)
     else:
-        own = sorted(starts[0].users, key=lambda user: user.args[1])
+        own, initial = sorted(starts[0].users, key=lambda user: user.args[1]), starts[0].args[1]
         operands = operands_of(inner, own, [predicate, *values])
-        arguments = (starts[0].args[0], subgraph(inner, own, operands, [predicate, *values]), list(others), operands)
+        arguments = (starts[0].args[0], subgraph(inner, own, operands, [predicate, *values]), list(initial), operands)
     end.target, end.args = branch if end.target is JOIN else loop, arguments
     discard([starts[0], *inner])

@@ -9,12 +9,13 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from exportkit.errors import CaptureError
+from exportkit.graph.blocks import pass_in, weights_inside
 from exportkit.graph.edit import aten, emit, holds_tensor, unpack
-from exportkit.graph.guards import Guard
 from exportkit.graph.program import branch, copy_graph, loop
-from exportkit.stages.capture.control_flow.bool_interceptor import MARKER, TooManyPaths
+from exportkit.stages.capture.control_flow.bool_interceptor import MARKER, TooManyPaths, rejection
 from exportkit.stages.capture.trace import Trace
 
+_FEW_PATHS = 4
 MAX_PATHS = 16
 MAX_TRACES = 64
 
@@ -40,6 +41,27 @@ def _markers(trace: Trace) -> list[Node]:
 
 def _fingerprint(nodes: Sequence[Node]) -> list[Any]:
     return [(node.op, node.target, str(map_arg((node.args, node.kwargs), lambda _: "%"))) for node in nodes]
+
+
+def would_multiply(traces: Sequence[Trace]) -> bool:
+    """Whether the ways had better join: they are many, or two of them go through the same weights."""
+    whole = [trace for trace in traces if not trace.raised]
+    if len(whole) < 2:
+        return False
+    *_, other, last = whole
+    pairs = enumerate(zip(other.decisions, last.decisions, strict=False))
+    fork = next((index for index, (a, b) in pairs if a.answer != b.answer), 0)
+    after = [
+        {
+            used.target
+            for node in t.nodes
+            if node > _markers(t)[fork]
+            for used in node.all_input_nodes
+            if used.op == "get_attr"
+        }
+        for t in (other, last)
+    ]
+    return len(whole) > _FEW_PATHS or bool(after[0] & after[1])
 
 
 class PathExplorer:
@@ -142,6 +164,10 @@ class Scope:
     def copy(self, node: Node, trace: Trace, state: Sequence[str]) -> None:
         made = self.graph.node_copy(node, lambda used: self.get(used, trace, state))
         made.args = tuple(copy_graph(arg) if isinstance(arg, Graph) else arg for arg in made.args)
+        for name, weight in weights_inside(made).items():
+            if name in state:
+                with self.graph.inserting_before(made):
+                    pass_in(made, name, self.lookup(name, weight.meta["val"]))
         self.values[trace.positions[node]] = made
 
     def finish(self, outputs: list[Node], leading: Sequence[Any] = ()) -> Graph:
@@ -193,15 +219,8 @@ def emit_tree(scope: Scope, tree: Tree, state: dict[str, Any], index: int = 0) -
         return emit_branch(scope, _test(scope, markers[index], True, trace, names), arms, line)
     ((answer, rest),) = tree.answers.items()
     if tree.repeats_on is None:
-        message = Guard("value", f"the model rejects this input ({line.short if line else 'in torch'})").message
-        emit(
-            scope.graph,
-            markers[index],
-            aten._assert_async.msg,
-            _test(scope, markers[index], answer, trace, names),
-            message,
-            val=None,
-        )
+        test = _test(scope, markers[index], answer, trace, names)
+        emit(scope.graph, markers[index], aten._assert_async.msg, test, rejection(line), val=None)
     else:
         _emit_loop(scope, trace, markers[index - 1 : index + 2], tree.repeats_on, names, line)
     return emit_tree(scope, rest, state, index + 1)

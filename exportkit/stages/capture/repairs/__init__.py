@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from exportkit._infra import patching
@@ -26,13 +26,14 @@ from exportkit.stages.capture.repairs.transforms import TransformWatcher
 class Repairs:
     """The patches and function modes of a method's traces. Some are switched on only after a failure."""
 
-    def __init__(self, view: View, hides_tracing: bool) -> None:
+    def __init__(self, view: View, hides_tracing: bool, on_count: Callable[[], None]) -> None:
+        """`on_count` is told when Python code takes a size as a plain number."""
         self._hides_tracing = hides_tracing
         self._view, self._namespaces = view, view.namespaces
         self.lookups = Lookups()
         self._loops: SizeLoops | None = None
         self._carries_counters = True
-        self._numbers = SymbolicNumbers(view.namespaces)
+        self._numbers = SymbolicNumbers(view.namespaces, on_count)
         self._division = SizeDivision()
         self._transforms = TransformWatcher()
         self._numpy = self.opens_transforms = False

@@ -34,9 +34,8 @@ def _either(_: Tensor, values: Sequence[Tensor], others: Sequence[Tensor]) -> li
     return [a.new_empty(list(map(size, a.shape, b.shape))) for a, b in zip(values, others, strict=True)]
 
 
-THEN, OTHERWISE, JOIN, REPEAT, UNTIL = (
-    _marker(name, _either) for name in ("then", "otherwise", "join", "repeat", "until")
-)
+MARKERS = [_marker(name, _either) for name in ("then", "otherwise", "join", "repeat", "until", "forget")]
+THEN, OTHERWISE, JOIN, REPEAT, UNTIL, FORGET = MARKERS  # the last ends a round that was traced on trial
 
 
 def _flag(value: Any) -> Tensor:

@@ -91,8 +91,8 @@ def _divided(size: Any, divisor: Any, plain: Callable[..., Any] = torch.SymInt._
 class SymbolicNumbers:
     """Shadows the builtins that would turn a symbolic number into a plain one."""
 
-    def __init__(self, namespaces: list[Namespace]) -> None:
-        self._models = namespaces
+    def __init__(self, namespaces: list[Namespace], on_count: Callable[[], None]) -> None:
+        self._models, self._on_count = namespaces, on_count
         self._seen: dict[int, Namespace] = {}
         self._shadowed: dict[int, Namespace] = {}
 
@@ -115,12 +115,16 @@ class SymbolicNumbers:
         self._seen |= {id(namespace): namespace for namespace in self._models}
         return self.escalate()
 
+    def _note(self, namespace: Namespace) -> None:
+        self._seen[id(namespace)] = namespace
+        self._on_count()
+
     def _watched(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def convert(value: Any) -> Any:
             caller = source_lines.calling_frame()
             size = value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else value
             if not isinstance(_torch.expression(size), int) and source_lines.is_users(caller.f_code.co_filename):
-                self._seen[id(caller.f_globals)] = caller.f_globals
+                self._note(caller.f_globals)
             return original(value)
 
         return convert
@@ -138,7 +142,7 @@ class SymbolicNumbers:
             stack.enter_context(
                 patches.SIZE_CONVERSIONS.on(torch.Tensor, "__iter__", self._watched(torch.Tensor.__iter__))
             )
-            stack.enter_context(_Watcher(self._seen))
+            stack.enter_context(_Watcher(self._note))
             if shadowed:
                 stack.enter_context(patches.SIZE_QUOTIENTS.on(torch.SymInt, "__truediv__", _divided))
                 stack.enter_context(patching.applied([patches.SQUARE_ROOTS.swap(math, "sqrt", _sqrt)], shadowed))
@@ -159,9 +163,9 @@ def _selects_by_size(index: Any) -> bool:
 class _Watcher(torch.overrides.TorchFunctionMode):
     """Notes the code that converts tensors to numbers, and keeps indices symbolic in assignments."""
 
-    def __init__(self, seen: dict[int, Namespace]) -> None:
+    def __init__(self, note: Callable[[Namespace], None]) -> None:
         super().__init__()
-        self._seen = seen
+        self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         measured = func is torch.Tensor.__len__ and args[0].ndim and not isinstance(args[0].shape[0], int)
@@ -173,7 +177,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             while frame and not source_lines.is_users(frame.f_code.co_filename):
                 frame = frame.f_back
             if frame:
-                self._seen[id(frame.f_globals)] = frame.f_globals
+                self._note(frame.f_globals)
         if func is torch.Tensor.__setitem__ and _selects_by_size(args[1]):
             target, value = args[0][args[1]], args[2]
             while isinstance(value, torch.Tensor) and value.ndim > target.ndim:

@@ -24,6 +24,7 @@ from exportkit.eager.snapshot import holds
 from exportkit.eager.view import View
 from exportkit.stages.capture.repairs import python_numbers
 from exportkit.stages.capture.repairs.rounds import GAP, GAP_LENGTH, Induction, UnlikeRounds
+from exportkit.stages.capture.repairs.steps import Sequences, Steps
 
 _library = torch.library.Library("exportkit", "FRAGMENT")
 for _name in ("first_round", "round", "last_round"):
@@ -46,19 +47,6 @@ def _is_free(size: Any) -> bool:
     )
 
 
-class _Steps:
-    """What `range`, and `enumerate` or `zip` on tensors, return when the length is free."""
-
-    def __init__(self, loops: SizeLoops, count: Any, item: Any) -> None:
-        self.loops, self.count, self.item = loops, count, item
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.item, self.loops.rounds(self.count))
-
-    def __reversed__(self) -> _Steps:
-        return _Steps(self.loops, self.count, lambda index: self.item(self.count - 1 - index))
-
-
 class SizeLoops(TorchFunctionMode):
     """Traces three rounds of each `for` over a free size, between markers."""
 
@@ -67,6 +55,7 @@ class SizeLoops(TorchFunctionMode):
         self._view, self._carries_counters = view, carries_counters
         self._finished: list[tuple[list[Node], Any, Induction]] = []
         self._inductions: list[Induction] = []
+        self._sequences = Sequences(_is_free, self.rounds)
 
     @property
     def has_counters(self) -> bool:
@@ -97,32 +86,7 @@ class SizeLoops(TorchFunctionMode):
                 return growing.length
         if isinstance(value, (list, tuple)) and len(value) >= GAP_LENGTH and holds(value[len(value) // 2], type(GAP)):
             raise UnlikeRounds
-        return value.count if isinstance(value, _Steps) else python_numbers.length(value)
-
-    def _steps(self, source: Any) -> _Steps | None:
-        if isinstance(source, Tensor) and source.ndim and _is_free(source.shape[0]):
-            return _Steps(self, source.shape[0], lambda index: source.select(0, index))
-        return source if isinstance(source, _Steps) else None
-
-    def _range(self, *bounds: Any) -> Any:
-        start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        if not isinstance(step, int) or not _is_free(stop - start):
-            return range(*bounds)
-        distance = stop - start if step > 0 else start - stop
-        return _Steps(self, (distance + abs(step) - 1) // abs(step), lambda index: start + index * step)
-
-    def _enumerate(self, iterable: Any, start: int = 0) -> Any:
-        if steps := self._steps(iterable):
-            return _Steps(self, steps.count, lambda index: (index + start, steps.item(index)))
-        return enumerate(iterable, start)
-
-    def _zip(self, *sources: Any, **strict: bool) -> Any:
-        parts: Any = [self._steps(source) for source in sources]
-        if parts and all(parts) and all(part.count == parts[0].count for part in parts):
-            return _Steps(self, parts[0].count, lambda index: tuple(part.item(index) for part in parts))
-        if any(parts):  # the shortest would end the loop, at a round that is not traced
-            raise UnlikeRounds
-        return zip(*sources, **strict)  # noqa: B905
+        return value.count if isinstance(value, Steps) else python_numbers.length(value)
 
     def _collected(self, given: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, list[Tensor]] | None:
         """Where a list holds one tensor from each round: what comes before, all rounds as rows, and the rest."""
@@ -152,7 +116,7 @@ class SizeLoops(TorchFunctionMode):
         if func in (torch.unbind, torch.Tensor.unbind):
             dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
             if _is_free(args[0].shape[dim]):
-                return _Steps(self, args[0].shape[dim], lambda index: args[0].select(dim, index))
+                return self._sequences.of(args[0].shape[dim], lambda index: args[0].select(dim, index))
         if func in (torch.stack, torch.cat, torch.concat) and args and (found := self._collected(args[0])):
             before, rows, after = found
             dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
@@ -169,11 +133,15 @@ class SizeLoops(TorchFunctionMode):
     def applied(self, namespaces: Sequence[Namespace]) -> Iterator[None]:
         plain = Tensor.__iter__
         with ExitStack() as stack:
-            stack.enter_context(patches.SIZE_LOOPS.on(Tensor, "__iter__", lambda t: iter(self._steps(t) or plain(t))))
+            stack.enter_context(
+                patches.SIZE_LOOPS.on(Tensor, "__iter__", lambda t: iter(self._sequences.steps(t) or plain(t)))
+            )
             for namespace in namespaces:
-                for name, shadow in (("range", self._range), ("enumerate", self._enumerate), ("zip", self._zip)):
+                for name in ("range", "enumerate", "zip"):
                     if namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]:
-                        stack.enter_context(patches.SIZE_LOOPS.in_globals(namespace, name, shadow))
+                        stack.enter_context(
+                            patches.SIZE_LOOPS.in_globals(namespace, name, getattr(self._sequences, name))
+                        )
                 if getattr(namespace.get("len", len), "__module__", "") == "builtins":  # or its shadow
                     stack.enter_context(patches.SIZE_LOOPS.in_globals(namespace, "len", self._len))
             stack.enter_context(self)

@@ -1,0 +1,157 @@
+"""Makes a write in place, to a tensor from outside a branch or loop, one more result of that block."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from exportkit import _torch
+from exportkit.errors import CaptureError
+from exportkit.graph.edit import ancestors, arguments, aten, emit, holds_tensor
+from exportkit.graph.functionalize import overwrite
+from exportkit.graph.program import line_of
+from exportkit.stages.capture.control_flow.subgraphs import between, discard
+from exportkit.stages.capture.repairs.cond_and_while import FORGET, JOIN, OTHERWISE, REPEAT, THEN, UNTIL
+
+
+@dataclass
+class _Block:
+    markers: list[Node] = field(default_factory=list)
+
+    def holds(self, node: Node) -> bool:
+        return self.markers[0] < node < self.markers[-1]
+
+
+def _blocks(graph: Graph) -> list[_Block]:
+    """Innermost first."""
+    opened: list[_Block] = []
+    closed = []
+    for node in graph.nodes:
+        if node.target in (THEN, REPEAT):
+            opened.append(_Block([node]))
+        elif node.target in (OTHERWISE, JOIN, UNTIL, FORGET):
+            opened[-1].markers.append(node)
+            closed += [] if node.target is OTHERWISE else [opened.pop()]
+    return closed
+
+
+def _storage(node: Node) -> Any:
+    return _torch.storage_of(node.meta.get("val"))
+
+
+def _written(node: Node) -> list[Node]:
+    names = _torch.written_arguments(node.target)
+    return [
+        tensor for name in names for tensor in _torch.tree_leaves(arguments(node)[name]) if isinstance(tensor, Node)
+    ]
+
+
+def _possible_origins(graph: Graph, blocks: list[_Block], owners: dict[Any, Node]) -> dict[Any, set[Any]]:
+    """In Python, a block's result is one of the tensors that went into it."""
+    sources = {_storage(node): node.all_input_nodes for node in graph.nodes if node.meta.get("holds")}
+    for block in blocks:
+        end: Any = block.markers[-1]
+        for marker in (block.markers[0], end):
+            for result in marker.users:
+                pair = [side[result.args[1]] for side in end.args[1:]]
+                is_own = marker is not end  # a tensor that a round makes is another one in the next
+                sources[_storage(result)] = [
+                    n for n in pair if not (is_own and block.holds(made := owners[_storage(n)]) and _is_fresh(made))
+                ]
+    origins: dict[Any, set[Any]] = {}
+    for storage in sources:
+        found, pending = {storage}, [storage]
+        while pending:
+            more = set(map(_storage, sources.get(pending.pop(), ()))) - found
+            found |= more
+            pending += more
+        origins[storage] = found
+    return origins
+
+
+def _is_fresh(node: Node) -> bool:
+    is_result = node.target is operator.getitem and node.args[0].target in (JOIN, REPEAT, UNTIL)
+    return not (is_result or node.op == "get_attr" or node.meta.get("holds"))
+
+
+def _refuse_shared_writes(graph: Graph, blocks: list[_Block], owners: dict[Any, Node]) -> None:
+    origins = _possible_origins(graph, blocks, owners)
+    reads: dict[Any, list[Node]] = {}
+    for node in graph.nodes:
+        for used in filter(holds_tensor, node.all_input_nodes) if "sym_size" not in str(node.target) else ():
+            is_start = node.target is UNTIL and used not in node.args[1]
+            reads.setdefault(_storage(used), []).extend([] if is_start else [node])
+    for write, storage in ((node, _storage(tensor)) for node in graph.nodes for tensor in _written(node)):
+        mine = origins.get(storage, {storage})
+        for other in {*mine, *(other for other, theirs in origins.items() if mine & theirs)} - {storage}:
+            owner = owners[other]
+            loops = [b for b in blocks if b.markers[0].target is REPEAT and b.holds(write) and not b.holds(owner)]
+            later = [r for r in reads.get(other, ()) if r > write or any(loop.holds(r) for loop in loops)]
+            if owner.op in ("placeholder", "get_attr") or (
+                owner < write and any(_matters(read, other) for read in later)
+            ):
+                raise CaptureError(
+                    "A tensor is written in place that may be another one, depending on the way.", line_of(write)
+                )
+
+
+def _matters(read: Node, storage: Any) -> bool:
+    """A variable that is merely handed out of a branch may never be read again."""
+    if read.target is not JOIN:
+        return True
+    places = {index for side in read.args[1:] for index, node in enumerate(side) if _storage(node) == storage}  # type: ignore[arg-type]
+    return any(result.args[1] in places and result.users for result in read.users)
+
+
+def _hand_over(marker: Node, tensors: list[Node]) -> None:
+    """After the marker, the tensors hold its last results."""
+    graph, count = marker.graph, len(marker.meta["val"])
+    marker.meta["val"] = [*marker.meta["val"], *(_torch.retyped(t.meta["val"], t.meta["val"].dtype) for t in tensors)]
+    with graph.inserting_before(marker.next):
+        for index, tensor in enumerate(tensors, count):
+            result = emit(graph, marker, operator.getitem, marker, index, val=marker.meta["val"][index])
+            emit(graph, marker, overwrite, tensor, result, val=None)
+
+
+def thread_writes(graph: Graph) -> None:
+    """Rounds that were traced on trial are dropped, and a branch's first side gets its results at its own end."""
+    for block in _blocks(graph):
+        if block.markers[-1].target is FORGET:
+            discard([block.markers[0], *between(*block.markers), block.markers[1]])
+    if not (blocks := _blocks(graph)):
+        return
+    owners = {_storage(node): node for node in reversed(graph.nodes) if holds_tensor(node)}
+    _refuse_shared_writes(graph, blocks, owners)
+    for block in blocks:
+        start, *_, end = block.markers
+        written = dict.fromkeys(owners[_storage(tensor)] for node in between(start, end) for tensor in _written(node))
+        outer = [node for node in written if node.op == "get_attr" or node < start]
+        for node in outer:
+            if node.meta["val"].constant is not None:
+                raise CaptureError("A branch or loop writes to a tensor that torch takes for a constant.", line_of(end))
+            if node > start:
+                start.prepend(node)
+        flag, values, others = end.args  # type: Any, Any, Any
+        if end.target is JOIN:
+            middle = block.markers[1]
+            for node in sorted(
+                node for node in ancestors(values, lambda node, middle=middle: node > middle) if node > middle
+            ):  # type: ignore[misc]
+                middle.prepend(node)
+            middle.args = (flag, [*values, *outer], [])
+            end.args = (flag, [], [*others, *outer])
+            with graph.inserting_before(middle.next):
+                for node in outer:
+                    emit(graph, middle, overwrite, node, _saved(start, node), val=None)
+        else:
+            start.args, end.args = (start.args[0], [*others, *outer], []), (flag, [*values, *outer], [])
+            _hand_over(start, outer)
+        _hand_over(end, outer)
+
+
+def _saved(start: Node, tensor: Node) -> Node:
+    with start.graph.inserting_before(start):
+        return emit(start.graph, start, aten.clone.default, tensor)
