@@ -61,8 +61,11 @@ def build_or_recapture(captured: Captured, target: Target) -> Artifact:
             error.fix = "fix the sizes of its inputs with dynamic_shapes, or use another backend."
             raise
     except VerifyError as error:
-        if not (error.fault and error.fault.stage == "capture" and (again := _with_tracing_hidden(captured))):
+        is_from_capture = error.fault and error.fault.stage == "capture"
+        if not (again := _without_empty_inputs(captured) or (is_from_capture and _with_tracing_hidden(captured))):
             raise
+        if not again.trace_result.hides_tracing:
+            return build_or_recapture(again, target)
     return build(again, target)
 
 
@@ -75,6 +78,14 @@ def _with_required_dims_only(captured: Captured, reason: str) -> Captured | None
     fixed = capture(dataclasses.replace(captured.prepared, free=limited), traced.hides_tracing)
     fixed.trace_result.notes.append(Note("changed", f"the default free dims are fixed: {reason}"))
     return fixed
+
+
+def _without_empty_inputs(captured: Captured) -> Captured | None:
+    """Runtimes are at their weakest on empty tensors. None if the file takes none that was not called for."""
+    if not captured.trace_result.takes_empty:
+        return None
+    free = {name: dataclasses.replace(dims, tries_empty=False) for name, dims in captured.prepared.free.items()}
+    return capture(dataclasses.replace(captured.prepared, free=free), captured.trace_result.hides_tracing)
 
 
 def _with_tracing_hidden(captured: Captured) -> Captured | None:

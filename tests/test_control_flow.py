@@ -164,14 +164,11 @@ def test_python_counter_in_a_loop_is_carried():
     check(Net(mean), rows(3), rows(1, 5, 70))
 
 
-def test_too_many_paths_are_refused_with_the_line_and_a_rewrite():
-    def forward(self, x):
-        for column in range(6):
-            x = x + 1 if x[0, column] > 0 else x * 2
-        return x
-
-    with pytest.raises(exportkit.CaptureError, match=r"more than 16 ways.*\n.*x\[0, column\] > 0.*\n.*torch.cond"):
-        exportkit.export(Net(forward), torch.ones(2, 6))
+def test_too_many_paths_without_source_are_refused_with_a_rewrite():
+    source = "def forward(self, x):\n    for column in range(6): x = x + 1 if x[0, column] > 0 else x * 2\n    return x"
+    exec(source, scope := {})
+    with pytest.raises(exportkit.CaptureError, match=r"more than 16 ways.*\n.*:2\n.*torch.cond"):
+        exportkit.export(Net(scope["forward"]), torch.ones(2, 6))
 
 
 def test_branches_of_different_structure_are_refused():
@@ -269,3 +266,35 @@ def forward(self, x):
     for value in (1e7, -1e7):
         with pytest.raises(exportkit.InputError, match="rejects"):
             artifact(torch.full((3, 6), value))
+
+
+def test_graph_without_edges():
+    def forward(self, x, edges):
+        edges = torch.cat([edges[:, edges[0] != edges[1]], torch.arange(len(x), device=x.device).repeat(2, 1)], 1)
+        if edges.numel() == 0:
+            return x
+        return torch.zeros_like(x).index_add(0, edges[1], self.a(x)[edges[0]])
+
+    graphs = [(torch.randn(nodes, 6), torch.randint(nodes, (2, edges))) for nodes, edges in ((9, 30), (5, 0), (1, 2))]
+    check(Net(forward), graphs[:1], graphs)
+
+
+def test_empty_input_that_a_runtime_gets_wrong_is_refused_by_the_file():
+    def wrong_if_empty(g, x, *_):
+        return g.ReduceSum(x, keepdims=0) + g.Equal(g.Size(x), 0).to(x.dtype)
+
+    from exportkit_onnx import OnnxOptions
+
+    options = OnnxOptions(translations={torch.ops.aten.sum: wrong_if_empty})
+    artifact = exportkit.export(Net(lambda s, x, y: x * y.sum()), (torch.randn(2, 6), torch.randn(5)), options=options)
+    with pytest.raises(exportkit.InputError, match="valid only"):
+        artifact(torch.randn(2, 6), torch.randn(0))
+
+
+def test_test_on_the_larger_of_two_sizes():
+    model = Net(lambda s, x: x * 2 if max(x.shape[0] / 4, x.shape[1] / 4) > 1 else -x)
+    check(model, sequences((6, 9), (7, 8)), sequences((2, 3), (9, 2), (1, 1)))
+
+
+def test_list_with_an_item_for_each_row_of_a_single_row():
+    check(Net(lambda s, x: list(x * 2)), rows(1), rows(1))

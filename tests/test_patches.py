@@ -8,6 +8,7 @@ import pkgutil
 import random
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -173,11 +174,20 @@ def selection_may_be_empty(_):
     )
 
 
-def summing(self, x):
-    total = x[0] * 0
-    for index in range(x.shape[0]):
-        total = total.tanh() + x[index]
-    return total
+def choosing(self, x):
+    for step in range(5):
+        x = x + 1 if x.sum() > step else x * 2
+    return x
+
+
+def padding(self, x):
+    return nn.utils.rnn.pad_sequence([row[row > 0] for row in x])
+
+
+def hurried(self, x):
+    start = time.perf_counter()
+    time.sleep(0.3 * (type(x) is not torch.Tensor))  # as a long trace
+    return x * (2 if time.perf_counter() - start < 0.2 else 3)
 
 
 def packed(self, x):
@@ -252,7 +262,10 @@ SCENARIOS = {
     "SIZE_CONVERSIONS": exports(lambda s, x: x * int(x.shape[0])),
     "NUMBER_BUILTINS": exports(lambda s, x: x * float(x.shape[0])),
     "SQUARE_ROOTS": exports(lambda s, x: x * math.sqrt(x.shape[0])),
-    "SIZE_LOOPS": exports(summing),
+    "SIZE_LOOPS": exports(lambda s, x: sum(row for row in x)),
+    "STATEMENTS": exports(choosing),
+    "PADDED_LISTS": exports(padding),
+    "CLOCKS": exports(hurried),
     "LEGACY_CONSTRUCTORS": exports(lambda s, x: x + torch.FloatTensor([x.size(0)])),
     "RNN_CHECKS": exports(packed, rnn=nn.GRU(3, 2)),
     "NUMPY_CALLS": through_numpy,

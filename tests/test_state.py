@@ -138,3 +138,21 @@ def test_features_that_a_call_collects_for_itself_are_no_state(read, by_key):
 def test_features_of_an_earlier_call_are_state(read, by_key):
     with pytest.raises(exportkit.CaptureError, match="changes `found`"):
         exportkit.export(Collector(read, by_key).eval(), *rows(2))
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_state_that_starts_as_none(is_buffer, backend):
+    def forward(self, x):
+        y, self.hidden = self.rnn(x, self.hidden)
+        self.level = y[:, -1] if self.level is None else 0.9 * self.level + 0.1 * y[:, -1]
+        return y - self.level[:, None]
+
+    model = Net(forward, rnn=nn.LSTM(6, 4, batch_first=True), hidden=None)
+    model.register_buffer("level", None) if is_buffer else setattr(model, "level", None)
+    artifact = exportkit.export(model, examples=sequences((2, 5), (2, 7)), backend=backend)
+    assert model.hidden is model.level is None
+    for _ in range(2):
+        for (x,) in sequences((2, 3), (2, 1), (2, 9)):
+            assert_same(artifact(x), model(x))
+        artifact.reset()
+        model.hidden = model.level = None

@@ -1,12 +1,13 @@
 """Gradients, torch.func, spectra and fake quantisers in a model's code."""
 
+import onnx
 import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
 
 import exportkit
-from support import Net, assert_same, jit, rows
+from support import Net, assert_same, check, jit, rows
 
 
 def forces(self, x):
@@ -95,13 +96,65 @@ def test_quantisation_aware_training(version, backend):
     torch.testing.assert_close(artifact(x), model(x), rtol=0, atol=2.1 * model[3].activation_post_process.scale.item())
 
 
-def test_parts_that_are_not_python_are_named_with_a_fix_that_works():
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quantize, self.dequantize = quantization.QuantStub(), quantization.DeQuantStub()
+        self.first = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+        self.second, self.join, self.head = (
+            nn.Conv2d(8, 8, 1),
+            torch.ao.nn.quantized.FloatFunctional(),
+            nn.Linear(32, 20),
+        )
+
+    def forward(self, x):
+        x = self.first(self.quantize(x))
+        x = nn.functional.max_pool2d(self.join.add_relu(x, self.second(x)), 2)
+        return self.dequantize(self.head(nn.functional.avg_pool2d(x, 2).flatten(1)))
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_converted_quantised_model_is_written_as_q_dq(is_traced):
+    model = Residual().eval()
+    quantization.fuse_modules(model.first, ["0", "1", "2"], inplace=True)
+    model.qconfig = quantization.get_default_qconfig("x86")
+    quantization.prepare(model, inplace=True)(torch.randn(64, 3, 8, 8))
+    quantization.convert(model, inplace=True)
+    x = torch.randn(9, 3, 8, 8)
+    artifact = exportkit.export(jit.trace(model, x) if is_traced else model, x[:2])
+    torch.testing.assert_close(artifact(x), model(x), rtol=0, atol=2.1 * model.head.scale)
+    weights = [item for item in onnx.load(artifact.path).graph.initializer if len(item.dims) > 1]
+    assert [item.data_type for item in weights] == [onnx.TensorProto.UINT8] * 3
+
+
+def test_dynamically_quantised_model_is_named_with_a_fix_that_works():
     plain = nn.Sequential(nn.Sequential(nn.Linear(6, 6)), nn.ReLU()).eval()
-    with pytest.raises(exportkit.CaptureError, match=r"`0\.0` has packed integer weights"):
+    with pytest.raises(exportkit.CaptureError, match=r"(?s)linear_dynamic.*int8"):
         exportkit.export(quantization.quantize_dynamic(plain), *rows(2))
     assert exportkit.export(plain, *rows(16), precision="int8").report.status == "passed"
-    mixed = nn.Sequential(jit.script(plain[0]), nn.ReLU()).eval()
-    with pytest.raises(exportkit.CaptureError, match="`0` is TorchScript"):
-        exportkit.export(mixed, *rows(2))
-    mixed[0] = exportkit.load_weights(nn.Sequential(nn.Linear(6, 6)), mixed[0])
-    assert_same(exportkit.export(mixed, *rows(2))(x := torch.randn(3, 6)), plain(x))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_constant_sparse_matrix_stays_sparse(layout, is_buffer):
+    def forward(self, x):
+        return torch.sparse.mm(self.links, x.T).T + x @ self.links + (self.links @ x[0]) * self.links.shape[0]
+
+    links = (torch.randn(300, 300) * (torch.rand(300, 300) > 0.99)).to_sparse(layout=layout)
+    model = Net(forward, links=links) if is_buffer else Net(forward)
+    model.links = links
+    artifact, *_ = check(model, rows(2, shape=(300,)), rows(1, 5, shape=(300,)), model, tolerance=1e-3)
+    assert artifact.path.stat().st_size < 300 * 300
+
+
+def test_flex_attention():
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def forward(self, x):
+        query, key = x.repeat(1, 4, 1, 1) * self.slopes[:, None, None], x.repeat(1, 2, 1, 1)
+        mask = create_block_mask(lambda b, h, i, j: i > j, None, None, 5, 5, device=x.device)
+        biased = flex_attention(query, key, key, lambda s, b, h, i, j: s + self.slopes[h] * (j - i), enable_gqa=True)
+        return biased, flex_attention(key, key, key, block_mask=mask, scale=0.5)
+
+    model = Net(forward, slopes=torch.rand(4))
+    check(model, rows(2, shape=(1, 5, 16)), rows(1, 3, shape=(1, 5, 16)), model)

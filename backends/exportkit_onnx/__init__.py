@@ -80,7 +80,11 @@ class OnnxBackend(Backend):
         from exportkit_onnx.runner import OnnxRunner, frugal_options
 
         is_large = opening.for_a_check and any(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
-        return OnnxRunner(path, device, frugal_options()) if is_large else super().open(path, device, opening)
+        if not (is_large or opening.as_written):
+            return super().open(path, device, opening)
+        options = frugal_options() if is_large else session_options()
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(opening.as_written)))
+        return OnnxRunner(path, device, options)
 
     def try_device(self, device: torch.device) -> None:
         from exportkit_onnx.runner import open_session, smallest_model

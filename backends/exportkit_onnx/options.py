@@ -36,6 +36,7 @@ class Dialect:
     widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
     native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
     without_native: tuple[str, ...] = ()  # operators that are exceptions to that
+    signed_weights: bool = False  # a model's own int8 weights must stay so
     fused: bool = False  # may use onnxruntime's own operators
     checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
 

@@ -21,6 +21,7 @@ from exportkit_onnx.builder import Builder, NoKernel, Value
 from exportkit_onnx.guards import Guards
 from exportkit_onnx.int8_marks import Int8Marks
 from exportkit_onnx.operators.complex import Complex
+from exportkit_onnx.operators.quantization import KEPT_ON_CONSTANTS
 
 if TYPE_CHECKING:
     from exportkit_onnx.options import Dialect, OnnxOptions
@@ -251,7 +252,7 @@ class Translator:
 
 
 def _worth_folding(node: Node, operands: Sequence[Any]) -> bool:
-    if plugin.is_random(node):
+    if plugin.is_random(node) or getattr(node.target, "__name__", "").startswith(KEPT_ON_CONSTANTS):
         return False
     made = [_shape(fake) for fake in _flat(node.meta.get("val")) if isinstance(fake, torch.Tensor)]
     count = sum(functools.reduce(operator.mul, (n if isinstance(n, int) else 1 for n in shape), 1) for shape in made)

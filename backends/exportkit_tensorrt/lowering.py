@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 _PORT_TYPES = ("float32", "float16", "bfloat16", "int32", "int64", "bool", "uint8")
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _CHECKED = Dialect(without_float64=True, widened=_NARROW)
-_BUILT = Dialect(without_float64=True, widened=_NARROW, native=(torch.bfloat16,), checks_as_outputs=True)
+_BUILT = Dialect(
+    without_float64=True, widened=_NARROW, native=(torch.bfloat16,), signed_weights=True, checks_as_outputs=True
+)
 _NEEDS_THE_HOST = ("If", "Loop", "NonZero", "NonMaxSuppression", "Unique")
 _READS_A_VALUE = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 

@@ -89,6 +89,7 @@ SQUARE_ROOTS = Patch(
 SIZE_LOOPS = Patch(
     ("torch.Tensor.__iter__", *_of("builtins", "range enumerate zip len")), "A `for` over a free size becomes a loop."
 )
+CLOCKS = Patch(_of("time", "time perf_counter monotonic"), "A time limit in the model does not run out.")
 STATEMENTS = Patch(
     ("function.__code__",),
     "A function's `if`s and loops become blocks. On plain values the new code acts as the old.",

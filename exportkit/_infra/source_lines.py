@@ -9,7 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
@@ -57,7 +57,15 @@ def _innermost(frames: Iterable[tuple[str, int]]) -> Line | None:
 
 
 def current_line() -> Line | None:
-    return _innermost((frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(sys._getframe()))
+    return _innermost((frame.f_code.co_filename, frame.f_lineno) for frame in frames_in_trace())
+
+
+def frames_in_trace() -> Iterator[FrameType]:
+    """From here outwards, up to where a trace has called the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_exportkit_traced_call":
+        yield frame
+        frame = frame.f_back
 
 
 def line_of_error(error: BaseException) -> Line | None:

@@ -52,7 +52,9 @@ def scope(assumptions: Assumptions) -> Callable[[], None]:
         for tensor, node in nodes:  # an operator that returns its operand has given it a new node
             tracer.tensor_tracker[tensor] = node
         tracer.sympy_expr_tracker = dict(numbers)
-        env.var_to_range.update({symbol: known for symbol, known in ranges.items() if is_computed(symbol)})
+        env.var_to_range.update(
+            {symbol: known for symbol, known in ranges.items() if is_computed(symbol) or symbol not in env.replacements}
+        )
         for symbol in [s for s, by in env.replacements.items() if s in ranges and (is_computed(s) or is_computed(by))]:
             del env.replacements[symbol]
         env.replacements.update({symbol: by for symbol, by in replacements.items() if symbol not in env.replacements})

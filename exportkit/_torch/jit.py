@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from typing import Any
 
 import torch
@@ -37,3 +39,20 @@ def load_script(file: Any, map_location: Any) -> Any:
 
 def save_script(module: Any, file: Any, extra_files: dict[str, Any]) -> None:
     torch.jit._serialization.save(module, file, _extra_files=extra_files)
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """All that its methods can read, submodules included."""
+    declared = module._c.dump_to_str(False, False, False).partition("methods {")[0]
+    names = re.findall(r"^    (\S+) = ", declared, re.MULTILINE)
+    return {name: getattr(module, name) for name in names} | dict(module._modules.items())
+
+
+def script_fields(kind: Any) -> Any:
+    """A class for the type of a named tuple. None for that of a plain one."""
+    names = re.findall(r"(?:NamedTuple\(|, )(\w+) : ", str(kind))
+    return collections.namedtuple("Result", names) if len(names) == len(kind.elements()) > 0 else None
+
+
+def is_packed_weight(value: Any) -> bool:
+    return isinstance(value, torch.ScriptObject) and "quantized." in value._type().qualified_name()

@@ -112,11 +112,8 @@ class Assumptions:
                 try:
                     found.append((to_condition(expr, self.symbols), line))
                 except KeyError:  # not expressible, so the sizes in it are valid only as traced
-                    hints = (
-                        self.env.backed_var_to_val if hasattr(self.env, "backed_var_to_val") else self.env.var_to_val
-                    )
                     pinned = sorted(expr.free_symbols & self.symbols.keys(), key=str)
-                    found += [(("eq", self.symbols[symbol], int(hints[symbol])), line) for symbol in pinned]
+                    found += [(("eq", self.symbols[symbol], int(self._hints[symbol])), line) for symbol in pinned]
         # torch 2.11 gives a slice a size of its own. Equating an input's size with that bounds it without a guard.
         asserts = (item.expr for group in self.env.deferred_runtime_asserts.values() for item in group)
         for symbol in {side for expr in asserts if expr.is_Equality for side in expr.args} & self.symbols.keys():
@@ -133,6 +130,17 @@ class Assumptions:
             return to_condition(value.node.expr, self.symbols)
         except KeyError:
             return None
+
+    def learn(self, condition: Any) -> None:
+        """Assume what one way has found out, unless only other inputs take that way: torch would refuse that."""
+        if isinstance(condition, torch.SymBool):
+            at_example = condition.node.expr.xreplace(self._hints)
+            if self.env._maybe_evaluate_static(at_example) != False:  # noqa: E712 - sympy's
+                torch._check(condition)
+
+    @property
+    def _hints(self) -> dict[Any, Any]:
+        return self.env.backed_var_to_val if hasattr(self.env, "backed_var_to_val") else self.env.var_to_val
 
     def from_inputs(self, size: Any) -> Any:
         """The same size, computed anew from those of the inputs if it follows from them."""

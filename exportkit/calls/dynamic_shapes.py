@@ -31,6 +31,7 @@ class FreeDims:
     declared: list[Expr] = field(default_factory=list)  # the user's bounds and relations
 
     may_be_empty: set[Axis] = field(default_factory=set)  # a cache before the first token
+    tries_empty: bool = True  # also for the inputs after the first, such as a graph's edges
 
     def limited_to(self, axes: set[Axis]) -> FreeDims:
         names = {axis: name for axis, name in self.names.items() if axis in axes}

@@ -194,8 +194,11 @@ class Elementwise(Accuracy):
         has_jumps = any(
             jumps.can_jump(node) or (probe.out_of_distribution and jumps.is_singular(node)) for node in nodes
         )
-        if not (is_chaotic or has_jumps) or not self._is_captured(probe, targets):
+        if not (is_chaotic or has_jumps):
             return None
+        if not self._is_captured(probe, targets):
+            overflows = probe.out_of_distribution and probe.view.has_packed_weights
+            return ("not run", "torch's own integer kernels overflow on such values") if overflows else None
         if segments is None:
             is_open = is_chaotic or (len(probe.calls) == 1 and probe.has_near_ties)
             return ("not run", "rounding decides the model's own result here") if is_open else None
@@ -217,7 +220,10 @@ class Elementwise(Accuracy):
     def _is_captured(self, probe: Probe, targets: list[Target]) -> bool:
         """Segments compare the file with the graph, so the graph must give what the model gives."""
         own = probe.in_own_precision
-        return own is not None and within(own, targets, probe.names, precise.LAST_CEILING).agrees
+        if own is None or within(own, targets, probe.names, precise.LAST_CEILING).agrees:
+            return own is not None
+        # The model's integer kernels round a few values to the next step.
+        return probe.view.has_packed_weights and Budget().judge(probe, own).status == "passed"
 
     def _linked(
         self, probe: Probe, got: Sequence[Tensor], targets: list[Target], finding: Finding, cut: str
@@ -240,9 +246,7 @@ class Elementwise(Accuracy):
         if (link := within(got, twins, probe.names, precise.LAST_CEILING)).agrees:
             cause = "near-ties decide" if cut == "near-ties" else "rounding errors grow in"
             return "passed", f"checked in segments, as {cause} the model's own result"
-        if any(
-            "fake_quantize" in operator_name(node) for node in probe.program().nodes() if node.op == "call_function"
-        ):
+        if _is_quantized(probe):
             if probe.out_of_distribution:
                 return "not run", "rounding decides the model's own result here"
             if Budget().judge(probe, got).status == "passed":  # a runtime joins Q/DQ pairs into integer kernels
@@ -252,6 +256,10 @@ class Elementwise(Accuracy):
             cut != "near-ties" or all(map(_is_as_noisy_elsewhere, got, twins)) or probe.has_near_ties
         )
         return ("not run", "rounding decides the model's own result here") if is_open else None
+
+
+def _is_quantized(probe: Probe) -> bool:
+    return any("quantize_per" in operator_name(node) for node in probe.program().nodes() if node.op == "call_function")
 
 
 def _is_as_noisy_elsewhere(got: Tensor, target: Target) -> bool:

@@ -70,7 +70,7 @@ def other_precision(lowest: torch.dtype) -> Step:
             return node.target(*_retyped(args, dtypes), **_retyped(kwargs, dtypes))
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError):  # it has no kernel for that dtype
+        except (RuntimeError, TypeError, AssertionError):  # it has no kernel for that dtype
             return _as_traced(node, args, kwargs)
 
     return step

@@ -37,7 +37,10 @@ def _apply_in_turn(wrapper: Any, replicas: Any, inputs: Any, kwargs: Any) -> lis
 def run_original(model: nn.Module, entry: BoundMethod, tensors: Sequence[torch.Tensor], keeps_modes: bool) -> Outcome:
     """One call that leaves the model as it was. For a sharded model it is a collective."""
     modules = list(nn.Module.modules(model))
-    modes = [(module, vars(module).get("training")) for module in modules]
+    modes = [
+        (module, getattr(module, "training", None) if _torch.is_scripted(module) else vars(module).get("training"))
+        for module in modules
+    ]
     ambient = Ambient([*modules, *Snapshot(model, skip=shards.is_fsdp1).values()], [entry.attribute])
     # Sharding machinery sets itself up during its first call, and must keep what it did.
     before = Snapshot(model, shards.is_fsdp1, ambient.variables.values())
@@ -65,5 +68,7 @@ def run_original(model: nn.Module, entry: BoundMethod, tensors: Sequence[torch.T
     finally:
         before.restore()
         for module, training in modes:
-            if training is not None:
+            if training is not None and _torch.is_scripted(module):
+                module.training = training
+            elif training is not None:
                 vars(module)["training"] = training

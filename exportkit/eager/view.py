@@ -18,10 +18,11 @@ from exportkit._infra.source_lines import line_of_error
 from exportkit.calls import trees
 from exportkit.calls.examples import BoundMethod
 from exportkit.calls.writes import Arguments
-from exportkit.eager import collectives, fast_path, shards, wrappers
+from exportkit.eager import collectives, fast_path, scripted, shards, wrappers
 from exportkit.eager.ambient import Ambient
 from exportkit.eager.device_asserts import HostRehearsal
 from exportkit.eager.kernels import plain_kernels
+from exportkit.eager.optional_state import OptionalState
 from exportkit.eager.python_random import PythonRandom
 from exportkit.eager.recording import Recording
 from exportkit.eager.redirect import HOST, Redirect, callers_default, is_legacy_cuda_type
@@ -91,6 +92,7 @@ class View:
         self.namespaces = patching.namespaces_of(nn.Module.modules(model))
         self.ambient = Ambient([*nn.Module.modules(model), *Snapshot(model, skip=shards.is_fsdp1).values()], methods)
         self.seeded = _torch.Seeded()
+        self.optional_state: dict[str, OptionalState] = {}  # by the path of its flag
         self.erased: dict[str, None] = {}
         self.collectives: dict[str, None] = {}  # those that the model has called
         self.strays: list[str] = []
@@ -98,7 +100,7 @@ class View:
         self.home = self.device = HOST  # where most of the user's weights are, and where the view runs
         self._host_doubles: dict[int, torch.Tensor] = {}
         self._originals: dict[Any, torch.Tensor] = {}
-        self.was_training = [m for m in nn.Module.modules(model) if m.training and not wrappers.kind_of(m)]
+        self.was_training = [m for m in nn.Module.modules(model) if vars(m).get("training") and not wrappers.kind_of(m)]
         self._wrappers = [(m, kind) for m in nn.Module.modules(model) if (kind := wrappers.kind_of(m))]
         # A train() override may write to weights, as merging LoRA does. Those weights are copied in a second try.
         if written := self._build(set()):
@@ -131,17 +133,33 @@ class View:
             shared = [(path, tensor) for path, _, _, tensor in members if path not in to_copy]
             with WriteGuard([tensor for _, tensor in shared]) as guard:
                 set_mode(self.model, self._keeps_modes)
-            self._edited = Snapshot(self.model)
+            self._keep_edits()
             self.was_training = [module for module in self.was_training if not module.training]
-        self.tensors = {path: tensor for path, _, _, tensor in _tensors_in(self._edited)}
         return {path for path, tensor in shared if _torch.storage_of(tensor) in guard.written}
+
+    def carry(self, templates: Mapping[str, Any]) -> None:
+        """From now on these attributes, which start as None, are kept in buffers. Each is like its template."""
+        with self.active():
+            for path, template in templates.items():
+                owner, _, name = path.rpartition(".")
+                (state := OptionalState(self.model.get_submodule(owner), name, template)).install()
+                self.optional_state[path.removesuffix(name) + state.flag] = state
+            self._keep_edits()
+
+    def _keep_edits(self) -> None:
+        self._edited = Snapshot(self.model)
+        self.tensors = {path: tensor for path, _, _, tensor in _tensors_in(self._edited)}
+        self.has_packed_weights = any(map(_torch.is_packed_weight, self._edited.values()))
 
     def _erase_wrappers(self) -> None:
         places = {module: self.paths[path] or "the root" for path, module in nn.Module.named_modules(self.model)}
         for module, kind in self._wrappers:
-            self.erased[f"{kind.name} at {places[module]}"] = None
+            if kind is not wrappers.SCRIPT_HOLDER:
+                self.erased[f"{kind.name} at {places[module]}"] = None
             if kind is wrappers.COMPILED:
                 vars(module).pop("forward", None)
+        for module in scripted.unscript(self.model):
+            self.erased[f"TorchScript at {places[module]}"] = None
         for module, what in shards.unshard(self.model, self._gathered):
             self.erased[f"{what} at {places[module]}"] = None
         for erased in answers("simplify", self.model):
@@ -240,7 +258,9 @@ class View:
 
     def call(self, entry: BoundMethod, named: Mapping[str, Any], draws: PythonRandom | None = None) -> Outcome:
         arguments = Arguments(named)
-        with self.redirecting(draws):
+        with self.redirecting(draws), ExitStack() as stack:
+            for state in self.optional_state.values():
+                stack.enter_context(state.in_place())
             return Outcome(entry.invoke(wrappers.find_method(self.model, entry.attribute), named), arguments)
 
     @contextmanager

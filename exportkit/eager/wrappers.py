@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import nn
 
+from exportkit import _torch
+from exportkit.eager import scripted
 from exportkit.errors import InputError, suggestion
 from exportkit.extension.adapter import WrapperKind
 from exportkit.extension.registry import active_adapters
@@ -20,6 +22,7 @@ from exportkit.extension.registry import active_adapters
 FSDP1 = WrapperKind("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module")
 DDP = WrapperKind("torch.nn.parallel", "DistributedDataParallel", "module")
 COMPILED = WrapperKind("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod")
+SCRIPT_HOLDER = WrapperKind(scripted.__name__, "ScriptHolder", "module")
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _OF_TORCH = (
     WrapperKind("torch.nn.parallel", "DataParallel", "module"),
@@ -29,6 +32,7 @@ _OF_TORCH = (
     WrapperKind(_CHECKPOINTING, "CheckpointWrapper", "_checkpoint_wrapped_module"),
     WrapperKind(_CHECKPOINTING, "OffloadWrapper", "_checkpoint_wrapped_module"),
     WrapperKind("torch.optim.swa_utils", "AveragedModel", "module"),
+    SCRIPT_HOLDER,
 )
 
 
@@ -128,6 +132,8 @@ def signature_of(model: nn.Module, name: str) -> inspect.Signature:
     if not isinstance(found, nn.Module):
         return inspect.signature(found)
     for layer in layers(found):
+        if _torch.is_scripted(layer):
+            return scripted.signature_of(_torch.script_methods(layer)["forward"])
         signature = inspect.signature(_own_attribute(layer, "forward"))
         if any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
             break

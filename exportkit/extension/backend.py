@@ -44,6 +44,7 @@ class Opening:
     signature: Signature | None = None  # of a method in it; None without a manifest
     for_a_check: bool = False  # it will run a few times only, so memory matters more than speed
     options: Any = None  # what the user gave to `exportkit.load`
+    as_written: bool = False  # its inner values are compared, so Q/DQ pairs should not become integer kernels
 
 
 class Backend(ABC):

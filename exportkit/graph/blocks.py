@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
-from exportkit.graph.edit import ancestors, aten, emit, has_effect, remove_dead_nodes, replace, unpack
+from exportkit.graph.edit import ancestors, aten, emit, has_effect, remove_dead_nodes, replace
 from exportkit.graph.program import branch, graphs_in, inputs_of, loop, outputs_of
 
 
@@ -78,14 +78,12 @@ def _narrow(node: Node) -> bool:
 
 def _keep_assertions(node: Node) -> None:
     """A format without assertions would drop a block of which no result is read."""
-    graph, (value,) = node.graph, node.meta["val"]
-    if value.dtype == torch.bool and not value.ndim:
-        with graph.inserting_before(node.next):
-            (result,) = unpack(graph, node)
-            always = emit(
-                graph, node, aten.logical_or.default, result, emit(graph, node, aten.logical_not.default, result)
-            )
-            emit(graph, node, aten._assert_async.msg, always, "", val=None)
+    graph = node.graph
+    with graph.inserting_before(node.next):
+        result = emit(graph, node, operator.getitem, node, 0, val=node.meta["val"][0])
+        either = (emit(graph, node, test, result, result) for test in (aten.eq.Tensor, aten.ne.Tensor))
+        always = emit(graph, node, aten.all.default, emit(graph, node, aten.logical_or.default, *either))
+        emit(graph, node, aten._assert_async.msg, always, "", val=None)
 
 
 def prune(graph: Graph) -> None:

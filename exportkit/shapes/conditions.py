@@ -150,7 +150,7 @@ def is_zero_one_guard(expr: Expr) -> bool:
     """True for `e != 1`, `e > 1` and their like, which code tests in passing and mostly to no effect."""
     match expr:
         case ("ne" | "gt", _, 0 | 1) | ("ne" | "lt", 0 | 1, _) | ("ge", _, 1 | 2) | ("le", 1 | 2, _):
-            return True
+            return not any(isinstance(side, float) for side in expr)  # as a ratio of sizes
         case ("or", left, right):
             return is_zero_one_guard(left) and is_zero_one_guard(right)
     return False

@@ -84,9 +84,12 @@ def adjusted(
 
 
 def breaking(guard: Expr, start: Sizes, groups: Sequence[Group], keep: Sequence[Expr]) -> Iterator[dict[Axis, int]]:
-    """Affordable sizes near `start` that break `guard` and meet all of `keep`."""
+    """Affordable sizes near `start` that break `guard` and meet all of `keep`. A maximum needs all its dims moved."""
     involved = conditions.axes_in(guard)
-    for group in (group for group in groups if involved & set(group)):
+    is_extreme = any(isinstance(side, tuple) and side[0] in ("max", "min") for side in guard[1:])
+    movable = [group for group in groups if involved & set(group)]
+    movable += [sum(movable, ())] if is_extreme and len(movable) > 1 else []
+    for group in movable:
         for value in candidates(start[group[0]], [guard]):
             if not conditions.holds(guard, {**start, **dict.fromkeys(group, value)}):
                 sizes = adjusted(start, group, value, groups, keep)

@@ -31,6 +31,7 @@ class Touch:
     follows_sizes: bool
     is_size: bool
     is_list: bool
+    symbols: set[Any]  # in the shapes of its tensors
     assign_members: Callable[[Any], None] | None  # fills a container as the call left it, with one value throughout
 
 
@@ -80,6 +81,13 @@ def touches(changes: Sequence[Change], inputs: Sequence[torch.Tensor]) -> dict[s
             or any(node.target is aten.sym_size.int for node in ancestors(nodes)),
             isinstance(change.new, torch.SymInt),
             isinstance(change.holder, list),
+            {
+                symbol
+                for leaf in leaves
+                if _torch.is_fake(leaf)
+                for size in leaf.shape
+                for symbol in getattr(_torch.expression(size), "free_symbols", ())
+            },
             _members_setter(change),
         )
     return found

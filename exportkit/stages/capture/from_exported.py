@@ -126,7 +126,10 @@ class _Values(dict[Node, Any]):
         if not isinstance(value := super().__getitem__(node), torch.Tensor):
             return value
         if value.layout != torch.strided or value.is_quantized:
-            raise CaptureError(f"`{node.name}` is a sparse or quantized tensor.", fix="make it a dense float tensor.")
+            raise CaptureError(
+                f"`{node.name}` is a sparse or quantized tensor that is used as it is.",
+                fix="make it a dense float tensor.",
+            )
         if (name := self.name_weight(value)) not in self.weights:
             self.weights[name] = self.graph.create_node("get_attr", name, name="weight")
             self.weights[name].meta["val"] = node.meta["val"]

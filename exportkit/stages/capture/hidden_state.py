@@ -32,6 +32,12 @@ Call = tuple[BoundMethod, list[torch.Tensor]]
 _FAR = 1 << 40
 
 
+class HiddenState(CaptureError):
+    """Later calls depend on the attributes and variables at `paths`."""
+
+    paths: Sequence[str] = ()
+
+
 def _touched(variant: ShapeVariant) -> dict[str, Touch]:
     return {path: touch for trace in variant.tree.leaves() for path, touch in trace.touched.items()}
 
@@ -184,4 +190,6 @@ def refuse_hidden_state(explorers: Sequence[ShapeExplorer], carried: Collection[
     else:
         return
     names = listing(f"`{state.view.name(path)}`" for path in sorted(culprits or evolving))
-    raise CaptureError(f"A call changes {names}, and later calls depend on that.", fix=FIX)
+    error = HiddenState(f"A call changes {names}, and later calls depend on that.", fix=FIX)
+    error.paths = culprits or list(evolving)
+    raise error

@@ -18,11 +18,7 @@ from exportkit.eager.view import View
 
 
 def user_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame and "exportkit_trace_boundary" not in frame.f_code.co_varnames:
-        if source_lines.is_users(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
+    return (frame for frame in source_lines.frames_in_trace() if source_lines.is_users(frame.f_code.co_filename))
 
 
 def prefix_of(frame: FrameType) -> str:

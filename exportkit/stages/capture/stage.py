@@ -20,7 +20,8 @@ from exportkit.shapes.constraints import ValidSizes
 from exportkit.stages.capture import state
 from exportkit.stages.capture.assemble import assemble, valid_sizes
 from exportkit.stages.capture.control_flow.shape_explorer import ShapeExplorer
-from exportkit.stages.capture.hidden_state import refuse_hidden_state
+from exportkit.stages.capture.hidden_state import HiddenState, refuse_hidden_state
+from exportkit.stages.capture.starts_as_none import carry_optional_state
 from exportkit.stages.capture.trace import Tracer
 from exportkit.stages.capture.weights import Weights
 
@@ -36,6 +37,7 @@ class TraceResult:
     is_stateful: bool  # a call leaves something behind on the model
     scratch: set[str]  # the attributes that calls change, to no effect on later calls
     hides_tracing: bool  # the model's code was told that it runs eagerly
+    takes_empty: bool  # an input may be empty that is no cache
 
 
 def capture_program(
@@ -71,7 +73,12 @@ def _capture_on(
     }
     touched = {path for trace in traces for path in trace.touched}
     carried_paths = weights.paths_of(carried)
-    refuse_hidden_state(explorers, carried_paths)
+    try:
+        refuse_hidden_state(explorers, carried_paths)
+    except HiddenState as error:
+        if not (narrower := carry_optional_state(explorers, error.paths)):
+            raise
+        return _capture_on(device, view, entries, narrower, hide_tracing)
     valid = {explorer.entry.name: valid_sizes(explorer) for explorer in explorers}
     methods = {c.entry.name: assemble(c, valid[c.entry.name], carried) for c in explorers}
 
@@ -90,5 +97,12 @@ def _capture_on(
     program = Program(methods, weights.tensors, carried)
     shapes = notes_of("shapes", (_shapes_of(name, method.signature) for name, method in methods.items()))
     return TraceResult(
-        program, valid, shapes + notes_of("changed", notes), autocast, is_stateful, scratch, hide_tracing
+        program,
+        valid,
+        shapes + notes_of("changed", notes),
+        autocast,
+        is_stateful,
+        scratch,
+        hide_tracing,
+        any(explorer.empty_is_valid - explorer.free.may_be_empty for explorer in explorers),
     )

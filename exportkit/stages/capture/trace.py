@@ -29,7 +29,7 @@ from exportkit.stages.capture.control_flow import block_writes, reroll_loops, su
 from exportkit.stages.capture.control_flow.bool_interceptor import BoolInterceptor, Decision
 from exportkit.stages.capture.effects import Touch
 from exportkit.stages.capture.from_exported import Unpacker, assert_assumed
-from exportkit.stages.capture.repairs import Repairs, cond_and_while, size_loops, transforms
+from exportkit.stages.capture.repairs import Repairs, cond_and_while, quantized, size_loops, sparse, transforms
 from exportkit.stages.capture.statements.stage import Statements
 from exportkit.stages.capture.weights import Weights
 
@@ -74,14 +74,14 @@ class _Flat(nn.Module):
         super().__init__()
         self.model = tracer.view.model
         # In a closure, since torch.export searches a module's attributes for tensors.
-        self.run = functools.partial(_run, tracer, forced_outcomes, variation, trace, notes := {})  # type: ignore[var-annotated]
+        self.run = functools.partial(_exportkit_traced_call, tracer, forced_outcomes, variation, trace, notes := {})  # type: ignore[var-annotated]
         self.notes = lambda: notes
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.run(tensors)
 
 
-def _run(
+def _exportkit_traced_call(
     tracer: Tracer,
     forced_outcomes: Sequence[bool],
     variation: Variation,
@@ -89,11 +89,16 @@ def _run(
     notes: dict[str, Any],
     tensors: Any,
 ) -> Any:
+    """`source_lines` knows this frame by its name."""
     view = tracer.view
     _torch.record_lines()
-    exportkit_trace_boundary = before = view.snapshot()  # noqa: F841 - `python_state` looks for this frame by it
+    faked = before = view.snapshot()
+    if sparse.make_real(faked, view.tensors):
+        before = view.snapshot()
     fakes = ((path, value) for path, _, _, value in before.members() if _torch.is_fake(value) and path in view.tensors)
-    weights: dict[Any, torch.Tensor] = {_torch.node_of(value): view.tensors[path] for path, value in fakes}
+    weights: dict[Any, torch.Tensor] = {
+        _torch.node_of(value): view.tensors[path] for path, value in fakes if path not in view.optional_state
+    }
     notes["assumptions"] = assumptions = _torch.Assumptions(tensors)
     notes["interceptor"] = interceptor = BoolInterceptor(view, forced_outcomes, assumptions, weights, tracer.statements)
     trace.decisions, trace.asked = interceptor.decisions, assumptions.asked
@@ -112,7 +117,7 @@ def _run(
         outcome = transforms.opened(call, tensors, before) if tracer.repairs.opens_transforms else call(*tensors)
         changes = [change for change in (*before.changes(), *before.iterators) if "_flat_weight" not in change.path]
     finally:
-        before.restore()
+        faked.restore()
         view.ambient.forget(lambda held: holds(held, (*_torch.SYMBOLIC, _torch.Fake)))
     trace.result, leaves = effects.flat(outcome.result, assumptions)
     notes["assigned"] = assigned = effects.assignments(outcome.arguments, assumptions)
@@ -185,6 +190,8 @@ class Tracer:
         trace = Trace()
         dims = [{dim for number, dim in free if number == index} for index in range(len(tensors))]
         with console.without_collections(), self.view.active(self._device), console.muted_stderr():
+            if self.view.has_packed_weights:
+                quantized.hide_packed_weights(self.view.snapshot())
             flat = _Flat(self, forced_outcomes, variation, trace)
             try:
                 exported = _torch.export(
@@ -193,9 +200,8 @@ class Tracer:
             except ExportError:
                 raise
             except Exception as error:
-                failure = _opaque_part(self.view) or _explained(error)
                 if not (trace.decisions and _is_models_own_raise(error)):
-                    raise failure from error
+                    raise _explained(error) from error
                 trace.raised, exported = _explained(error), None
         notes = flat.notes()
         assumptions = notes["assumptions"]
@@ -273,19 +279,6 @@ def _is_models_own_raise(error: BaseException) -> bool:
     validates = frame.f_globals.get("__name__", "").startswith(("torch.nn", "torch.distributions"))
     raises = dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     return raises and (validates or source_lines.is_users(frame.f_code.co_filename))
-
-
-def _opaque_part(view: View) -> CaptureError | None:
-    """For a failed trace: a submodule whose code is not Python."""
-    for path, module in nn.Module.named_modules(view.model):
-        name = f"`{view.name(path) or 'the model'}`"
-        if _torch.is_scripted(module):
-            fix = "put the module that it was made from in its place; exportkit.load_weights copies the weights."
-            return CaptureError(f"{name} is TorchScript, which torch.export cannot follow.", fix=fix)
-        if type(module).__module__.startswith("torch.ao.nn.") and "_packed_params" in dir(module):
-            fix = 'export the model as it was before `convert`, or the float model with precision="int8".'
-            return CaptureError(f"{name} has packed integer weights, which torch.export cannot read.", fix=fix)
-    return None
 
 
 def _explained(error: Exception) -> CaptureError:

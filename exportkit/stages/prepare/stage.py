@@ -21,6 +21,7 @@ from exportkit.calls.examples import BoundMethod, Call, as_call, bind
 from exportkit.eager import shards, wrappers
 from exportkit.eager.original import run_original
 from exportkit.eager.redirect import HOST
+from exportkit.eager.scripted import ScriptHolder
 from exportkit.eager.view import View
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing, suggestion
 from exportkit.extension.registry import active_adapters, answers
@@ -123,12 +124,8 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
         model = model.__self__
     if not isinstance(model, nn.Module):
         raise _not_a_module(model)
-    if any(map(_torch.is_scripted, wrappers.layers(model))):
-        raise InputError(
-            "The model is already TorchScript, and its Python source is needed.",
-            fix="to free a traced file from its device, use exportkit.unpin(source, destination).",
-        )
-
+    if _torch.is_scripted(model):
+        model = ScriptHolder(model)
     single = request.args is not None or request.kwargs is not None
     if single and request.examples is not None:
         raise InputError("Give either args and kwargs (one call) or examples (several), not both.")

@@ -62,7 +62,7 @@ class Lowering:
         return self.open(program)(inputs)
 
     def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
-        runner = open_native(self.backend, path, self.device, {}, Opening(for_a_check=True))
+        runner = open_native(self.backend, path, self.device, {}, Opening(for_a_check=True, as_written=True))
         return lambda inputs: [
             y.cpu() for y in runner("forward", [x.to(tensor_device(self.device), copy=True) for x in inputs])
         ]

@@ -17,7 +17,7 @@ from exportkit.stages.capture.control_flow.subgraphs import between, discard
 from exportkit.stages.capture.repairs.cond_and_while import FORGET, JOIN, OTHERWISE, REPEAT, THEN, UNTIL
 
 
-@dataclass
+@dataclass(eq=False)
 class _Block:
     markers: list[Node] = field(default_factory=list)
 
@@ -50,26 +50,29 @@ def _written(node: Node) -> list[Node]:
 
 
 def _possible_origins(graph: Graph, blocks: list[_Block], owners: dict[Any, Node]) -> dict[Any, set[Any]]:
-    """In Python, a block's result is one of the tensors that went into it."""
-    sources = {_storage(node): node.all_input_nodes for node in graph.nodes if node.meta.get("holds")}
+    """In Python, a block's result is one of the tensors that went into it. An earlier round's counts as another."""
+    sources: dict[Any, list[tuple[Node, _Block | None]]] = {
+        _storage(node): [(used, None) for used in node.all_input_nodes]
+        for node in graph.nodes
+        if node.meta.get("holds")
+    }
     for block in blocks:
-        end: Any = block.markers[-1]
-        for marker in (block.markers[0], end):
-            for result in marker.users:
-                pair = [side[result.args[1]] for side in end.args[1:]]
-                is_own = marker is not end  # a tensor that a round makes is another one in the next
-                sources[_storage(result)] = [
-                    n for n in pair if not (is_own and block.holds(made := owners[_storage(n)]) and _is_fresh(made))
-                ]
-    origins: dict[Any, set[Any]] = {}
-    for storage in sources:
-        found, pending = {storage}, [storage]
+        start, *_, end = block.markers
+        for result in (*start.users, *end.users):
+            first, second = (side[result.args[1]] for side in end.args[1:])  # type: ignore[index]
+            sources[_storage(result)] = [(first, block if result in start.users else None), (second, None)]
+
+    def origins(storage: Any) -> set[Any]:
+        seen, pending = set(), [(storage, None)]
         while pending:
-            more = set(map(_storage, sources.get(pending.pop(), ()))) - found
-            found |= more
-            pending += more
-        origins[storage] = found
-    return origins
+            if (item := pending.pop()) not in seen:
+                seen.add(item)
+                pending += [(_storage(node), loop or item[1]) for node, loop in sources.get(item[0], ())]  # type: ignore[misc]
+        return {
+            (at, "earlier") if loop and loop.holds(owners[at]) and _is_fresh(owners[at]) else at for at, loop in seen
+        }
+
+    return {storage: origins(storage) - {None} for storage in sources}
 
 
 def _is_fresh(node: Node) -> bool:
@@ -86,7 +89,9 @@ def _refuse_shared_writes(graph: Graph, blocks: list[_Block], owners: dict[Any, 
             reads.setdefault(_storage(used), []).extend([] if is_start else [node])
     for write, storage in ((node, _storage(tensor)) for node in graph.nodes for tensor in _written(node)):
         mine = origins.get(storage, {storage})
-        for other in {*mine, *(other for other, theirs in origins.items() if mine & theirs)} - {storage}:
+        for other in {*(mine & owners.keys()), *(other for other, theirs in origins.items() if mine & theirs)} - {
+            storage
+        }:
             owner = owners[other]
             loops = [b for b in blocks if b.markers[0].target is REPEAT and b.holds(write) and not b.holds(owner)]
             later = [r for r in reads.get(other, ()) if r > write or any(loop.holds(r) for loop in loops)]

@@ -216,7 +216,7 @@ class BoolInterceptor(TorchFunctionMode):
             if (answer := _torch.statically_known(condition)) is None:
                 decide = self._require if self._statements.is_in_block else self._decide
                 answer = decide(torch.scalar_tensor(condition, dtype=torch.bool))
-                _torch.assume(condition if answer else torch.sym_not(condition))
+                self._assumptions.learn(condition if answer else torch.sym_not(condition))
             return answer
 
         def tensor_truth(tensor: torch.Tensor) -> bool:

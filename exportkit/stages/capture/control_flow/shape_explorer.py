@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -57,30 +57,36 @@ class ShapeExplorer:
 
     def explore(self) -> ShapeExplorer:
         self.variants.append(self._first_variant())
-        pending = 0
-        while pending < len(self.variants):
-            self._explore_guards(self.variants[pending])
-            pending += 1
-            if pending == len(self.variants):
+        # Ways for a size of 1 come last, as they would use up the limit.
+        done: set[tuple[bool, ShapeVariant]] = set()
+        while pending := [(ones, v) for ones in (False, True) for v in self.variants if (ones, v) not in done]:
+            done.add(pending[0])
+            self._explore_guards(pending[0][1], (pending[0][0],))
+            if all((True, variant) in done for variant in self.variants):
                 self._check_required()
                 self._cover_an_example()
-        self._try_empty()
+        self._try_empty(tuple(self.free.may_be_empty & self.free.names.keys()))
+        for group in search.groups_of(self.free.names, [*self.free.declared, *self.variants[0].guards]):
+            if self.free.tries_empty and group[0][0] > 0 and not set(group) & self.empty_is_valid:
+                self._try_empty(group)
         return self
 
     @property
     def traces(self) -> list[Trace]:
         return [trace for variant in self.variants for trace in variant.tree.leaves()]
 
-    def _try_empty(self) -> None:
-        """Free sizes start at 1, except where 0 is called for."""
-        if not (axes := tuple(self.free.may_be_empty & self.free.names.keys())):
+    def _try_empty(self, axes: tuple[Axis, ...]) -> None:
+        """Free sizes start at 1, except for a cache, or a further input that the model takes empty."""
+        if not axes:
             return
         first = self.variants[0]
         guards = [*self.free.declared, *first.guards]
         groups = search.groups_of(self.free.names.keys() - set(axes), guards)
-        if not self.model_accepts(sizes := search.adjusted(first.sizes, axes, 0, groups, guards)):
+        sizes = search.adjusted(first.sizes, axes, 0, groups, guards)
+        is_fixed = not set(axes) <= self.free.may_be_empty and set(axes) & first.pinned.keys()
+        if is_fixed or not self.model_accepts(sizes):
             return
-        self.empty_is_valid = set(axes)
+        self.empty_is_valid |= set(axes)
         pending = len(self.variants)
         for variant in list(self.variants):
             sizes = search.adjusted(variant.sizes, axes, 0, groups, [*self.free.declared, *variant.guards])
@@ -201,9 +207,12 @@ class ShapeExplorer:
             return False
         return compare.compare(got, want).agrees
 
-    def _explore_guards(self, variant: ShapeVariant) -> None:
-        """For each guard, find sizes that violate it and satisfy earlier guards; trace there."""
-        for guard in list(variant.guards):
+    def _explore_guards(self, variant: ShapeVariant, ones: Collection[bool] = (False, True)) -> None:
+        """For each guard, find sizes that violate it and satisfy earlier guards; trace there.
+
+        `ones` chooses the model's own tests for 0 or 1, the other guards, or both.
+        """
+        for guard in [g for g in variant.guards if (conditions.is_zero_one_guard(g) and g in variant.asked) in ones]:
             involved = conditions.axes_in(guard)
             if guard not in variant.guards or conditions.equal_axes(guard) or involved & self._specialized_dims:
                 continue
@@ -266,10 +275,16 @@ class ShapeExplorer:
             return other
         return None
 
+    def _covers_an_example(self, variant: ShapeVariant) -> bool:
+        return any(variant.covers(sizes_of(example)) for example in self.entry.examples)
+
     def _cover_an_example(self) -> None:
         for example in self.entry.examples:
             if not any(variant.covers(sizes_of(example)) for variant in self.variants):
-                self.variants.append(self._capture(example))
+                own = self._capture(example)
+                if _results(own) != _results(self.variants[0]) and not any(map(self._covers_an_example, self.variants)):
+                    self.variants.clear()  # as a list with an item for each row, in an example that was grown
+                self.variants.append(own)
                 return
 
     def _check_required(self) -> None:

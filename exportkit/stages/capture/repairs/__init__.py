@@ -5,21 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
+from torch.overrides import TorchFunctionMode
+
 from exportkit._infra import patching
 from exportkit.eager import fast_path
 from exportkit.eager.snapshot import Snapshot
 from exportkit.eager.view import View
 from exportkit.extension.registry import answers
-from exportkit.stages.capture.repairs import cond_and_while, hide_tracing, legacy, numpy_calls, older_torch, recurrent
-from exportkit.stages.capture.repairs.attention_masks import AttentionMasks
+from exportkit.stages.capture.repairs import (
+    clocks,
+    cond_and_while,
+    hide_tracing,
+    legacy,
+    numpy_calls,
+    older_torch,
+    quantized,
+    recurrent,
+    sparse,
+)
 from exportkit.stages.capture.repairs.computed_sizes import ComputedSizes
-from exportkit.stages.capture.repairs.fake_quantizers import FakeQuantizers
-from exportkit.stages.capture.repairs.free_lengths import FreeLengths
 from exportkit.stages.capture.repairs.lookups import Lookups
 from exportkit.stages.capture.repairs.python_numbers import SymbolicNumbers
+from exportkit.stages.capture.repairs.replacements import Replacements
 from exportkit.stages.capture.repairs.size_division import SizeDivision
 from exportkit.stages.capture.repairs.size_loops import SizeLoops
-from exportkit.stages.capture.repairs.spectra import FreeSpectra
 from exportkit.stages.capture.repairs.transforms import TransformWatcher
 
 
@@ -46,10 +56,17 @@ class Repairs:
             notes.append("the model's eager code was captured, since its code for tracing computes something else")
         return notes
 
+    def _for_weights(self) -> Iterator[TorchFunctionMode]:
+        if any(tensor.layout != torch.strided for tensor in self._view.tensors.values()):
+            yield sparse.SparseConstants()
+        if self._view.has_packed_weights:
+            yield quantized.Quantized()
+
     @contextmanager
     def applied(self, held: Snapshot) -> Iterator[None]:
         """`held` is the model's state before the call."""
         swaps = [
+            *clocks.substitutes(),
             *cond_and_while.substitutes(),
             *fast_path.substitutes(),
             *legacy.substitutes(),
@@ -70,11 +87,9 @@ class Repairs:
             for repair in (
                 legacy.LegacyMethods(),
                 recurrent.RecurrentLayers(),
-                AttentionMasks(),
-                FreeLengths(),
+                Replacements(),
                 ComputedSizes(),
-                FakeQuantizers(),
-                FreeSpectra(),
+                *self._for_weights(),
                 self._division,
                 self._transforms,
                 self._numbers.applied(),
@@ -103,7 +118,7 @@ class Repairs:
             return True
         if self._numbers.escalate():
             return True
-        if isinstance(error, (AssertionError, TypeError)) and self._numbers.shadow_models():
+        if error is not None and self._numbers.shadow_for(error):
             return True
         if error is None and self._size_loops is None and self._numbers.counted:
             self._size_loops = True

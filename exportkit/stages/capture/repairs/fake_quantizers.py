@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from exportkit.stages.capture.repairs.shadow_ops import SHADOW_OPS, add_shadow_op
 
@@ -14,18 +13,19 @@ for _overload in (_PER_TENSOR.default, _PER_TENSOR.tensor_qparams):
     add_shadow_op(_overload, lambda x, *_: torch.empty_like(x))
 
 
-class FakeQuantizers(TorchFunctionMode):
-    """Traces a plain quantiser in place of one that is fused with its observer, and so writes to buffers."""
+def per_tensor(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor | None:
+    if func is not torch.fake_quantize_per_tensor_affine or kwargs or args[0].requires_grad:
+        return None
+    return SHADOW_OPS[_PER_TENSOR.tensor_qparams if isinstance(args[1], torch.Tensor) else _PER_TENSOR.default](*args)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.fake_quantize_per_tensor_affine and not kwargs and not args[0].requires_grad:
-            overload = _PER_TENSOR.tensor_qparams if isinstance(args[1], torch.Tensor) else _PER_TENSOR.default
-            return SHADOW_OPS[overload](*args)
-        if func is not torch.fused_moving_avg_obs_fake_quant or len(args) < 12 or bool(args[1]):
-            return func(*args, **kwargs or {})
-        x, _, is_on, _, _, scale, zero_point, _, lowest, highest, axis, by_channel = args[:12]
-        if not is_on:
-            return x.clone()
-        if by_channel:
-            return torch.fake_quantize_per_channel_affine(x, scale, zero_point, axis, lowest, highest)
-        return SHADOW_OPS[_PER_TENSOR.default](x, scale.item(), zero_point.item(), lowest, highest)
+
+def without_observer(_: Any, *args: Any, **__: Any) -> torch.Tensor | None:
+    """A plain quantiser in place of one that is fused with its observer, and so writes to buffers."""
+    if len(args) < 12 or bool(args[1]):
+        return None
+    x, _, is_on, _, _, scale, zero_point, _, lowest, highest, axis, by_channel = args[:12]
+    if not is_on:
+        return x.clone()
+    if by_channel:
+        return torch.fake_quantize_per_channel_affine(x, scale, zero_point, axis, lowest, highest)
+    return SHADOW_OPS[_PER_TENSOR.default](x, scale.item(), zero_point.item(), lowest, highest)

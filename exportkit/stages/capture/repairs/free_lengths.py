@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 _COSINE_WINDOWS = {torch.hann_window: 0.5, torch.hamming_window: 0.54}
 
@@ -37,20 +36,18 @@ def _max_pool1d(
     return F.max_pool2d(input.unsqueeze(-2), *settings, ceil_mode).select(-2, 0)
 
 
-class FreeLengths(TorchFunctionMode):
-    """Replaces `linspace`, cosine windows and `max_pool1d` where their length is symbolic."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = {key: value for key, value in (kwargs or {}).items() if key not in ("return_indices", "requires_grad")}
-        is_plain = not named.keys() & {"out", "layout", "pin_memory", "alpha", "beta"}
-        if func is torch.linspace and is_plain and isinstance(named.get("steps", [None, *args][-1]), torch.SymInt):
-            ends = [*args[:2], *(named[key] for key in ("start", "end") if key in named)]
-            is_real = all(isinstance(end, (int, float, torch.SymInt, torch.SymFloat)) for end in ends)
-            if is_real and (named.get("dtype") or torch.float32).is_floating_point:
-                return _linspace(*args, **named)
-        if func in _COSINE_WINDOWS and is_plain and 0 < len(args) < 3 and isinstance(args[0], torch.SymInt):
-            return _window(_COSINE_WINDOWS[func], *args, **named)
-        is_pooling = getattr(func, "__name__", "") == "max_pool1d" and len(args) > 0
-        if is_pooling and isinstance(args[0].shape[-1], torch.SymInt) and args[0].is_floating_point():
-            return _max_pool1d(*args[:6], **named)
-        return func(*args, **kwargs or {})
+def with_free_length(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    """`linspace`, a cosine window or `max_pool1d`, where the length is symbolic."""
+    named = {key: value for key, value in kwargs.items() if key not in ("return_indices", "requires_grad")}
+    is_plain = not named.keys() & {"out", "layout", "pin_memory", "alpha", "beta"}
+    if func is torch.linspace and is_plain and isinstance(named.get("steps", [None, *args][-1]), torch.SymInt):
+        ends = [*args[:2], *(named[key] for key in ("start", "end") if key in named)]
+        is_real = all(isinstance(end, (int, float, torch.SymInt, torch.SymFloat)) for end in ends)
+        if is_real and (named.get("dtype") or torch.float32).is_floating_point:
+            return _linspace(*args, **named)
+    if func in _COSINE_WINDOWS and is_plain and 0 < len(args) < 3 and isinstance(args[0], torch.SymInt):
+        return _window(_COSINE_WINDOWS[func], *args, **named)
+    is_pooling = getattr(func, "__name__", "") == "max_pool1d" and len(args) > 0
+    if is_pooling and isinstance(args[0].shape[-1], torch.SymInt) and args[0].is_floating_point():
+        return _max_pool1d(*args[:6], **named)
+    return None

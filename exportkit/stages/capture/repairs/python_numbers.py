@@ -11,6 +11,7 @@ import builtins
 import functools
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -110,9 +111,16 @@ class SymbolicNumbers:
         self._shadowed |= self._seen
         return bool(fresh)
 
-    def shadow_models(self) -> bool:
-        """Code that fails on a size may have tested its type. False if the model's own code is shadowed already."""
-        self._seen |= {id(namespace): namespace for namespace in self._models}
+    def shadow_for(self, error: BaseException) -> bool:
+        """Code that fails on a size may have tested its type. False if all such code is shadowed already."""
+        frames = [
+            frame
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+            if source_lines.is_users(frame.f_code.co_filename)
+        ]
+        suspects = [frame.f_globals for frame in frames if {"isinstance", "int"} <= set(frame.f_code.co_names)]
+        suspects += self._models if isinstance(error, (AssertionError, TypeError)) else []
+        self._seen |= {id(namespace): namespace for namespace in suspects}
         return self.escalate()
 
     def _note(self, namespace: Namespace) -> None:

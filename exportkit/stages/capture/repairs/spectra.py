@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from exportkit.graph.guards import Guard
 
@@ -48,10 +47,6 @@ def _istft(
     return torch.where(is_covered, overlapped(frames * window) / envelope, 0)
 
 
-class FreeSpectra(TorchFunctionMode):
-    """Replaces `istft` to a real signal where a size is symbolic."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_free = func in (torch.istft, torch.Tensor.istft) and args and not all(type(n) is int for n in args[0].shape)
-        signal = _istft(*args, **kwargs or {}) if is_free else None
-        return func(*args, **kwargs or {}) if signal is None else signal
+def istft(_: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    """To a real signal, where a size is symbolic."""
+    return _istft(*args, **kwargs) if args and not all(type(n) is int for n in args[0].shape) else None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from exportkit import _torch
-from exportkit._infra.source_lines import Line
+from exportkit._infra.source_lines import Line, is_users
 from exportkit.eager.ambient import MISSING, Variable
 from exportkit.eager.view import View
 from exportkit.stages.capture import python_state
@@ -112,14 +112,15 @@ class Blocks:
 
         return call
 
-    def on_lists(self, function: Any) -> Any:
-        """A builtin that would need a list's length, or a tensor's truth."""
-        name = getattr(function, "__name__", "") if getattr(function, "__module__", "") == "builtins" else ""
+    def on_lists(self, name: str, function: Any) -> Any:
+        """A builtin that would need a list's length, or a tensor's truth. torch and the repairs replace some."""
+        if hasattr(function, "__code__") and is_users(function.__code__.co_filename):
+            return function
 
         def call(*args: Any) -> Any:
             if name == "bool" and len(args) == 1:
                 return self.test(args[0])
-            if not (name and len(args) == 1 and isinstance(items := args[0], TensorList)):
+            if not (len(args) == 1 and isinstance(items := args[0], TensorList)):
                 return function(*args)
             if name in ("max", "min", "sum"):
                 result = items.stacked().sum(0) if name == "sum" else getattr(items.stacked().reshape(-1), name)()
@@ -164,7 +165,7 @@ class Block:
     def _enter(self, *facts: Any) -> None:
         """The facts hold by construction, so the file need not check them."""
         for fact in facts:
-            _torch.assume(fact)
+            self._blocks.assumptions.learn(fact)
         self._blocks.assumptions.new_on_values()
 
     def _leave(self) -> Sample:

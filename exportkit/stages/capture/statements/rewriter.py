@@ -290,11 +290,11 @@ class _Function(ast.NodeTransformer):
     visit_MatchValue = visit_MatchClass  # type: ignore[assignment]
 
     def visit_Call(self, node: ast.Call) -> Any:
-        takes_list = getattr(node.func, "id", "") in _ON_LISTS and len(node.args) == 1 and not node.keywords
+        takes_list = (name := getattr(node.func, "id", "")) in _ON_LISTS and len(node.args) == 1 and not node.keywords
         self.generic_visit(node)
         if getattr(node.func, "attr", "") in _ON_TENSORS:
             node.func = _expression("RUNTIME.on_tensors(F)", node, F=node.func)
-        node.func = _expression("RUNTIME.on_lists(F)", node, F=node.func) if takes_list else node.func
+        node.func = _expression(f"RUNTIME.on_lists({name!r}, F)", node, F=node.func) if takes_list else node.func
         return node
 
 
