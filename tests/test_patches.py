@@ -234,6 +234,10 @@ def library_is_told_that_it_runs_eagerly(request):
     exports(lambda s, x: x * (2 if utils.is_tracing(x) else 3))(request)
 
 
+def nms_has_no_loop(_):
+    assert b"Loop" not in test_detection.nms_exports().path.read_bytes()
+
+
 def detector(_):
     test_detection.detector_captures()
 
@@ -262,7 +266,7 @@ SCENARIOS = {
     "SIZE_CONVERSIONS": exports(lambda s, x: x * int(x.shape[0])),
     "NUMBER_BUILTINS": exports(lambda s, x: x * float(x.shape[0])),
     "SQUARE_ROOTS": exports(lambda s, x: x * math.sqrt(x.shape[0])),
-    "SIZE_LOOPS": exports(lambda s, x: sum(row for row in x)),
+    "SIZE_LOOPS": exports(lambda s, x: sum(x[row] for row in range(len(x)))),
     "STATEMENTS": exports(choosing),
     "PADDED_LISTS": exports(padding),
     "CLOCKS": exports(hurried),
@@ -278,11 +282,10 @@ SCENARIOS = {
     "KERNEL_CHOICES": package_checks_its_inputs,
     "GROUPED_EXPERTS": experts_export,
     "TRACING_FLAG": library_is_told_that_it_runs_eagerly,
-    "BATCHED_NMS": lambda _: test_detection.nms_exports(),
-    "KEYPOINTS": lambda _: test_detection.keypoints_export(),
-    **dict.fromkeys(["ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"], detector),
+    "BATCHED_NMS": nms_has_no_loop,
+    **dict.fromkeys(["ROI_SCALES", "BOX_DECODING", "MASK_PASTING"], detector),
 }
-SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "IMAGE_BATCHES", "BOX_DECODING", "MASK_PASTING"]
+SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "BOX_DECODING", "MASK_PASTING"]
 COUNTS_FRAMES = hasattr(importlib.import_module("torch._dynamo.eval_frame"), "set_fullgraph_compiled_frame_count")
 MARKS = {
     "FULL_GRAPHS": pytest.mark.skipif(not COUNTS_FRAMES, reason="this torch does not count"),

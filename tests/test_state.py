@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import exportkit
-from support import Net, assert_same, check, natively, rows
+from support import Net, assert_same, check, natively, rows, sequences
 
 
 def in_place(self, x):
@@ -56,9 +56,9 @@ def test_methods_share_state(backend):
     assert_same(artifact.read(torch.ones(1, 6)), torch.full((1, 6), 3.0))
 
 
-def hidden(self, x):
-    self.memory = x.mean(0) if self.memory is None else self.memory + x.mean(0)
-    return x + self.memory
+def lengthening(self, x):
+    self.memory = x if self.memory is None else torch.cat([self.memory, x])
+    return self.memory.sum(0)
 
 
 def warm_up(self, x):
@@ -83,7 +83,7 @@ def read_by_python(self, x):
 
 @pytest.mark.parametrize(
     ("function", "start"),
-    [(hidden, None), (warm_up, 0), (history, []), (growing, torch.zeros(1, 6)), (read_by_python, torch.zeros(()))],
+    [(lengthening, None), (warm_up, 0), (history, []), (growing, torch.zeros(1, 6)), (read_by_python, torch.zeros(()))],
 )
 def test_state_that_a_file_cannot_carry_is_refused_by_name(function, start):
     with pytest.raises(exportkit.CaptureError, match="`memory`"):

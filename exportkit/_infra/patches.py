@@ -91,7 +91,7 @@ SIZE_LOOPS = Patch(
 )
 CLOCKS = Patch(_of("time", "time perf_counter monotonic"), "A time limit in the model does not run out.")
 STATEMENTS = Patch(
-    ("function.__code__",),
+    ("types.FunctionType.__code__",),
     "A function's `if`s and loops become blocks. On plain values the new code acts as the old.",
     all_threads=True,
 )

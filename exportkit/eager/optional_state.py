@@ -10,8 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from exportkit import _torch
 from exportkit.calls import trees
 from exportkit.errors import CaptureError
+
+
+def _outline(nest: Any) -> Any:
+    leaves, spec = trees.flatten(nest)
+    return spec, [list(map(_torch.expression, tensor.shape)) for _, tensor in leaves]
 
 
 @dataclass
@@ -46,8 +52,9 @@ class OptionalState:
             )
         yield
         if (value := getattr(self.owner, self.name)) is not None:
-            if trees.flatten(value)[1] != trees.flatten(self.template)[1]:
-                raise CaptureError(f"`{self.name}` is state between calls, and a call changes its structure.")
+            if _outline(value) != _outline(self.template):
+                fix = "pass it into the call and return its new value."
+                raise CaptureError(f"`{self.name}` is state between calls, and a call changes its shape.", fix=fix)
             buffers.update(zip(self._buffers, trees.tensors_of(value), strict=True))
         buffers[self.flag] = torch.full_like(buffers[self.flag], value is not None)
         setattr(self.owner, self.name, None)

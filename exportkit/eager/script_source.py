@@ -153,6 +153,8 @@ class _Writer:
             return f"{parts[0]}.shape[{parts[1]}]" if parts[1:] else f"list({parts[0]}.shape)"
         if name == "TupleConstruct" and (fields := _torch.script_fields(node.output().type())):
             return f"{self._held(fields)}({', '.join(parts)})"
+        if name == "is_autocast_enabled" and "torch/nn/modules" in node.sourceRange().replace("\\", "/"):
+            return "True"  # attention then leaves out its fused kernel, as in a Python model
         if name == "NumToTensor":
             self._numbers.add(node.output().unique())
         if name in _ALWAYS:
@@ -197,7 +199,8 @@ class _Writer:
             elif node.kind() in ("prim::ListUnpack", "prim::TupleUnpack"):
                 self.lines.append(f"{indent}[{', '.join(names)}] = {self._name(node.input())}")
             else:
-                self.lines.append(f"{indent}{', '.join(names) or '_'} = {self._expression(node)}")
+                is_read = any(value.uses() for value in node.outputs())  # a second name would tie a list down
+                self.lines.append(indent + f"{', '.join(names)} = " * is_read + self._expression(node))
 
 
 def as_function(graph: Any, label: str) -> Callable[..., Any]:
