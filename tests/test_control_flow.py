@@ -120,6 +120,7 @@ ON_SIZES = [
     lambda s, x: torch.stack([torch.stack([s.a(x[b, t]) for t in range(x.shape[1])]) for b in range(len(x))]),
     lambda s, x: x.sum() * math.ceil(-x.shape[1] / 3) + math.floor(-x.shape[1] / 2) * 50 + round(x.shape[1] / 2) * 900,
     lambda s, x: x.sum() * abs(3 - x.shape[1]),
+    lambda s, x: x.reshape(int(2 * x.shape[0] * x.shape[1]), 3),
     lambda s, x: x.reshape(-1, 2, torch.div(x.shape[1] * 6, 2, rounding_mode="trunc")).transpose(1, 2).flatten(1),
     lambda s, x: s.lstm(x),
     lambda s, x: s.gru(x),

@@ -41,7 +41,7 @@ def test_images_are_batched_alike():
 def nms_exports():
     call = lambda count: (boxes(count), torch.rand(count), torch.randint(3, (count,)))
     model = Net(lambda s, *given: ops.batched_nms(*given, 0.4))
-    check(model, [call(20)], [call(1), call(50), call(1100)], backends=["onnx"])
+    return check(model, [call(20)], [call(1), call(50), call(1100)], backends=["onnx"])[0]
 
 
 def keypoints_export():

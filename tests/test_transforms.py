@@ -157,4 +157,5 @@ def test_flex_attention():
         return biased, flex_attention(key, key, key, block_mask=mask, scale=0.5)
 
     model = Net(forward, slopes=torch.rand(4))
-    check(model, rows(2, shape=(1, 5, 16)), rows(1, 3, shape=(1, 5, 16)), model)
+    with torch.compiler.set_stance("force_eager"):
+        check(model, rows(2, shape=(1, 5, 16)), rows(1, 3, shape=(1, 5, 16)), model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import linecache
 import os
 import sys
@@ -16,6 +17,7 @@ from types import FrameType
 _TORCH = os.path.dirname(str(getattr(importlib.util.find_spec("torch"), "origin", ""))) + os.sep
 _OWN = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
 _SAMPLE_MODELS = os.path.join(_OWN[0], "testing", "conformance.py")
+_BOUNDARY = "_exportkit_traced_call"  # beyond this function are only torch's frames, and the caller of the export
 _STDLIB = sysconfig.get_path("stdlib")
 
 
@@ -63,14 +65,15 @@ def current_line() -> Line | None:
 def frames_in_trace() -> Iterator[FrameType]:
     """From here outwards, up to where a trace has called the model."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_name != "_exportkit_traced_call":
+    while frame and frame.f_code.co_name != _BOUNDARY:
         yield frame
         frame = frame.f_back
 
 
 def line_of_error(error: BaseException) -> Line | None:
-    frames = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return _innermost(reversed(frames))
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    inside = itertools.takewhile(lambda entry: entry[0].f_code.co_name != _BOUNDARY, frames)
+    return _innermost((frame.f_code.co_filename, number) for frame, number in inside)
 
 
 def calling_frame() -> FrameType:

@@ -195,4 +195,4 @@ class Assumptions:
     def fixes_a_size(self) -> bool:
         equations = (guard.expr for guard in self._guards if guard.expr.is_Equality)
         fixed = (equation.lhs for equation in equations if equation.rhs.is_Integer)
-        return any(e.is_Symbol or (type(e).__name__ == "TruncToInt" and len(e.free_symbols) == 1) for e in fixed)
+        return any(e.is_polynomial() or (type(e).__name__ == "TruncToInt" and len(e.free_symbols) == 1) for e in fixed)

@@ -124,8 +124,9 @@ class _Writer:
     def _as_number(self, value: Any) -> str | None:
         if value.unique() in self._numbers or not _is_tensor(value):
             return self._name(value)
-        is_constant = value.node().kind() == "prim::Constant" and not value.toIValue().ndim
-        return self._held(value.toIValue().item()) if is_constant else None
+        if value.node().kind() != "prim::Constant" or getattr(constant := value.toIValue(), "ndim", 0):
+            return None
+        return self._held(constant.item() if isinstance(constant, torch.Tensor) else constant)
 
     def _on_numbers(self, node: Any, name: str) -> str | None:
         inputs = list(node.inputs())

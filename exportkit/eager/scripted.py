@@ -34,6 +34,11 @@ def _with_signature(method: Any, call: Callable[..., Any]) -> Callable[..., Any]
     return function
 
 
+def _written(method: Any, label: str) -> Callable[..., Any]:
+    with _torch.untraced():  # its first call may be in a trace
+        return as_function(method.inlined_graph, label)
+
+
 class ScriptHolder(nn.Module):
     """Stands above a model that is TorchScript as a whole, so that it can be replaced like a submodule."""
 
@@ -58,7 +63,7 @@ class Unscripted(nn.Module):
             else:
                 (self._buffers if name in script._buffers else vars(self))[name] = value
         for name, method in _torch.script_methods(script).items():
-            written = functools.cache(lambda method=method: as_function(method.inlined_graph, script.original_name))
+            written = functools.cache(functools.partial(_written, method, script.original_name))
             vars(self)[name] = _with_signature(method, lambda *args, written=written: written()(self, *args))
 
 

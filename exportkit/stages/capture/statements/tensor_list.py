@@ -215,7 +215,7 @@ class TensorList:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, named = getattr(func, "__name__", ""), dict(kwargs or {})
+        name, named = getattr(func, "__name__", "").partition(".")[0], dict(kwargs or {})
         if name in ("split", "split_with_sizes") and isinstance(args[0], Tensor):
             axis = (args[2] if len(args) > 2 else named.get("dim", 0)) % args[0].ndim
             sizes = args[1].stacked()
