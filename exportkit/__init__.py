@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from exportkit.artifact.artifact import Artifact, load
     from exportkit.calls.examples import Call
     from exportkit.captured import Captured
-    from exportkit.checking.options import Verify
+    from exportkit.checking.options import Quantize, Verify
     from exportkit.reporting.report import Report
     from exportkit.tools.bench.results import Benchmark
     from exportkit.tools.checkpoints import load_weights
@@ -36,6 +36,7 @@ _HOMES = {
     "Benchmark": "tools.bench.results",
     "Call": "calls.examples",
     "Captured": "captured",
+    "Quantize": "checking.options",
     "Report": "reporting.report",
     "Verify": "checking.options",
     "bench": "api",
@@ -60,6 +61,7 @@ __all__ = [
     "LowerError",
     "PassError",
     "PrepareError",
+    "Quantize",
     "Report",
     "Verify",
     "VerifyError",

@@ -17,13 +17,14 @@ from exportkit.artifact.artifact import Artifact
 from exportkit.artifact.manifest import manifest_path, read_manifest
 from exportkit.captured import Captured
 from exportkit.checking.fake_gpu import client
-from exportkit.checking.options import Verify, as_options
+from exportkit.checking.options import Quantize, Verify, as_options
 from exportkit.eager.redirect import HOST, host_by_default
 from exportkit.eager.view import inference
 from exportkit.errors import InputError
 from exportkit.extension.backend import Backend
 from exportkit.extension.registry import find_backend
 from exportkit.pipeline import Target, build_or_recapture
+from exportkit.stages.interface import Interface
 from exportkit.stages.prepare.ranks import Ranks, with_all_cores
 from exportkit.stages.prepare.stage import Request, prepare
 
@@ -82,9 +83,10 @@ def capture(
     methods: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     modes: str | None = None,
+    outputs: Any = None,
 ) -> Captured:
     """Capture a model once, to `export` it to several backends. The arguments are those of `export`."""
-    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
+    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes, outputs)
     with _exclusive():
         captured = _captured(request, request.ranks())
         return (captured if captured is model else captured.watching_the_model()) if captured else OtherRank()  # type: ignore[return-value]
@@ -101,7 +103,11 @@ def export(
     methods: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     modes: str | None = None,
-    precision: str | None = None,
+    outputs: Any = None,
+    input_names: Sequence[str] | Mapping[str, str] | None = None,
+    output_names: Sequence[str] | Mapping[str, str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    precision: str | Quantize | None = None,
     verify: bool | Verify = True,
     options: Any = None,
 ) -> Artifact:
@@ -115,19 +121,24 @@ def export(
         path: The native file. Default: a temporary file until `artifact.save(path)`.
         examples: Several calls in place of `args`: tuples, dicts of keywords, or `Call` objects.
         methods: Example calls by method name, for entry points other than `forward`.
-        dynamic_shapes: The free dims in torch.export's form, in place of the default ones.
+        dynamic_shapes: The free dims in torch.export's form, in place of the default ones. "static" fixes all.
         modes: "eval" exports all submodules in eval mode, "keep" each in the mode that it is in. Default: as "eval",
             but an eval model with parts in train mode is refused.
-        precision: The precision to compute in. Default: the model's own.
+        outputs: The part of the result that the file keeps: a function of the result, or dotted paths into it.
+        input_names: For the native file: in flat order, or as `{"current": "new"}`.
+        output_names: Likewise.
+        metadata: Text by key, for the manifest and the native file.
+        precision: The precision to compute in, or a `Quantize`. Default: the model's own.
         verify: False skips the cross-check; a `Verify` sets its devices and tolerance.
         options: The backend's own options.
     """
-    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes)
+    request = Request(model, args, kwargs, examples, methods, dynamic_shapes, modes, outputs)
     with _exclusive():
         ranks = request.ranks()
         with ranks.synchronized():
             file = None if path is None else as_path(path)
-            finish = _plan(backend, file, precision, as_options(verify), options, ranks.leads)
+            interface = Interface(input_names, output_names, metadata)
+            finish = _plan(backend, file, precision, as_options(verify), options, interface, ranks.leads)
         captured = _captured(request, ranks)
         with ranks.synchronized():
             artifact = finish(captured) if captured else None
@@ -135,15 +146,21 @@ def export(
 
 
 def _plan(
-    backend: Any, file: Path | None, precision: Any, verify: Verify | None, options: Any, leads: bool
+    backend: Any,
+    file: Path | None,
+    precision: Any,
+    verify: Verify | None,
+    options: Any,
+    interface: Interface,
+    leads: bool,
 ) -> Callable[[Captured], Artifact]:
     """Checks the arguments before any long work, and returns what is to be done with the capture."""
     if backend == "auto":
         from exportkit.tools.bench.run import keep_fastest, run_for_auto
 
-        benchmark = run_for_auto(file, precision, verify, options)
+        benchmark = run_for_auto(file, precision, verify, options, interface)
         return lambda captured: keep_fastest(benchmark, captured, file)
-    target = Target.of(find_backend(backend, file), file, options, precision, verify)
+    target = Target.of(find_backend(backend, file), file, options, precision, verify, interface)
     if verify and target.backend.runs_on_torch and leads:
         client.warm_up()
     return lambda captured: build_or_recapture(captured, target)
@@ -158,8 +175,9 @@ def bench(
     methods: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     modes: str | None = None,
+    outputs: Any = None,
     backends: Sequence[str | Backend] | None = None,
-    precisions: Sequence[str] | None = None,
+    precisions: Sequence[str | Quantize] | None = None,
     device: Any = None,
     options: Sequence[Any] | None = None,
     verify: bool | Verify = True,
@@ -177,7 +195,14 @@ def bench(
 
     benchmark = BenchmarkRun.of(backends, precisions, device, as_options(verify), options)
     captured = capture(
-        model, args, kwargs, examples=examples, methods=methods, dynamic_shapes=dynamic_shapes, modes=modes
+        model,
+        args,
+        kwargs,
+        examples=examples,
+        methods=methods,
+        dynamic_shapes=dynamic_shapes,
+        modes=modes,
+        outputs=outputs,
     )
     with _exclusive():
         return None if isinstance(captured, OtherRank) else benchmark.run(captured)  # type: ignore[return-value]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from pathlib import Path
 
 from torch.export import ExportedProgram
 
 from exportkit.checking import probes
+from exportkit.checking.options import Quantize
 from exportkit.eager.staleness import ModelVersion
 from exportkit.errors import InputError, listing
 from exportkit.graph import spill
 from exportkit.graph.program import Program
-from exportkit.reporting.report import Note
+from exportkit.reporting.report import Check, Note
 from exportkit.stages.capture.stage import TraceResult
+from exportkit.stages.precision.calibration import Calibration
 from exportkit.stages.prepare.stage import Prepared
 from exportkit.stages.verify.reference import Reference, check_view
 
@@ -28,6 +29,9 @@ class Captured:
         self.with_tracing_hidden: Captured | None = None  # a second capture, once one was needed
         self._version: ModelVersion | None = None
         self._on_host: Program | None = None
+        self._plans: dict[str, probes.Plan] = {}
+        self._view_checks: list[Check] | None = None
+        self.calibrations: dict[Quantize, Calibration] = {}  # since its data can be read only once
 
     def watching_the_model(self) -> Captured:
         """For a capture that the user holds on to."""
@@ -53,14 +57,16 @@ class Captured:
     def notes(self) -> list[Note]:
         return [*self.view.notes, *self._pass_notes, *self.trace_result.notes]
 
-    @functools.cached_property
-    def plan(self) -> probes.Plan:
+    def plan(self, ranges: probes.Ranges | None = None) -> probes.Plan:
         """The probes and the model's answers to them, shared by all backends."""
-        traced = self.trace_result
-        return probes.plan(self.view, self.prepared.entries, self.program, traced.valid, traced.is_stateful)
+        traced, ranges = self.trace_result, {name: (*ends,) for name, ends in (ranges or {}).items()}
+        if (key := repr(ranges)) not in self._plans:
+            entries = self.prepared.entries
+            self._plans[key] = probes.plan(self.view, entries, self.program, traced.valid, traced.is_stateful, ranges)
+        return self._plans[key]
 
-    @functools.cached_property
-    def reference(self) -> Reference:
-        traced = self.trace_result
-        checks = [*check_view(self.prepared, self.plan.probes, traced.autocast), *self.plan.dropped]
-        return Reference(traced.program, self.on_host(), traced.valid, self.plan.probes, checks)
+    def reference(self, ranges: probes.Ranges | None = None) -> Reference:
+        traced, plan = self.trace_result, self.plan(ranges)
+        if self._view_checks is None:
+            self._view_checks = check_view(self.prepared, plan.probes, traced.autocast)
+        return Reference(traced.program, self.on_host(), traced.valid, plan.probes, [*self._view_checks, *plan.dropped])

@@ -63,6 +63,7 @@ class VerifyError(ExportError):
 
     report: Report | None = None
     fault: Fault | None = None
+    is_on_empty_input = False
 
 
 class ArtifactError(ExportError):

@@ -12,14 +12,21 @@ from typing import Any
 from exportkit.artifact import store
 from exportkit.artifact.artifact import Artifact
 from exportkit.captured import Captured
-from exportkit.checking.options import Verify
+from exportkit.checking.gate import check_ranges_are_known
+from exportkit.checking.options import Quantize, Verify
+from exportkit.eager import wrappers
 from exportkit.errors import ExportError, InputError, NeedsFixedSizes, VerifyError
 from exportkit.extension.backend import Backend, checked_options
+from exportkit.extension.registry import answers
+from exportkit.graph.program import Program
 from exportkit.reporting.report import Note, Report
 from exportkit.stages.capture.stage import capture_program
+from exportkit.stages.interface import Interface, shape_notes
 from exportkit.stages.lower import lower
 from exportkit.stages.passes import run_passes
-from exportkit.stages.precision import apply_precision, checked_precision
+from exportkit.stages.precision import apply_precision, checked_precision, precision_name
+from exportkit.stages.precision.calibration import Calibration
+from exportkit.stages.precision.int8 import Goal
 from exportkit.stages.prepare.stage import Prepared
 from exportkit.stages.verify.stage import UNCHECKED, cross_check
 
@@ -35,21 +42,46 @@ def build(captured: Captured, target: Target) -> Artifact:
     temporary = None if target.path else tempfile.TemporaryDirectory(prefix="exportkit-")
     path = target.path or Path(temporary.name, "model" + backend.suffix)  # type: ignore[union-attr]
     with store.staging(path, backend.recognizes) as staged:
-        program = captured.on_host(staged.parent)
-        program, changes = apply_precision(program, lambda: captured.plan.probes, target.precision, backend)
+        program, goal = target.interface.applied(captured.on_host(staged.parent)), _goal(captured, target)
+        precision, ranges = precision_name(target.precision), _input_ranges(captured.program, program, target.verify)
+        program, changes = apply_precision(program, lambda: captured.plan(ranges).probes, precision, backend, goal)
         files = lower(program, backend, target.options, staged)
-        notes = [*captured.notes, *changes, *files.notes]
-        found = (
-            cross_check(files, captured.reference, target.verify, target.precision, notes)
-            if target.verify
-            else UNCHECKED
-        )
-        report = Report.of(backend.name, notes, found.checks, found.layers)
+        notes, found = [*shape_notes(program), *captured.notes, *changes, *files.notes], UNCHECKED
+        if target.verify:
+            found = cross_check(files, captured.reference(ranges), target.verify, precision, notes, goal)
         manifest = dataclasses.replace(
-            found.added_to(files.manifest), report=report, precision=target.precision, modes=captured.prepared.modes
+            found.added_to(files.manifest),
+            report=Report.of(backend.name, notes, found.checks, found.layers),
+            precision=precision,
+            modes=captured.prepared.modes,
+            budget=goal.budget.limit if goal else None,
         )
         store.commit(staged, manifest, path, backend.recognizes)
-    return Artifact(path, manifest, backend, keep=temporary)
+    artifact = Artifact(path, manifest, backend, keep=temporary)
+    *_, core = wrappers.layers(captured.view.model)
+    artifact.hub_files = next(answers("hub_files", core), None)
+    return artifact
+
+
+def _goal(captured: Captured, target: Target) -> Goal | None:
+    if not isinstance(wishes := target.precision, Quantize):
+        return None
+    return Goal(wishes, target.verify, captured.calibrations.setdefault(wishes, Calibration()))
+
+
+def _input_ranges(captured: Program, renamed: Program, options: Verify | None) -> dict[str, Any]:
+    """By the names that the inputs were captured with. The user may know them by those, or by the file's."""
+    if not (options and options.ranges):
+        return {}
+    signatures = [(old.signature, renamed.methods[name].signature) for name, old in captured.methods.items()]
+    names = {
+        port.name: own.name
+        for old, new in signatures
+        for own, *ports in zip(old.inputs, old.inputs, new.inputs, strict=True)
+        for port in ports
+    }
+    check_ranges_are_known(options, [*names, *(port.name for _, new in signatures for port in new.outputs)])
+    return {names[name]: ends for name, ends in options.ranges.items() if name in names}
 
 
 def build_or_recapture(captured: Captured, target: Target) -> Artifact:
@@ -61,8 +93,11 @@ def build_or_recapture(captured: Captured, target: Target) -> Artifact:
             error.fix = "fix the sizes of its inputs with dynamic_shapes, or use another backend."
             raise
     except VerifyError as error:
-        is_from_capture = error.fault and error.fault.stage == "capture"
-        if not (again := _without_empty_inputs(captured) or (is_from_capture and _with_tracing_hidden(captured))):
+        again = _without_empty_inputs(captured) if error.is_on_empty_input else None
+        if not (
+            again := again
+            or (_with_tracing_hidden(captured) if error.fault and error.fault.stage == "capture" else None)
+        ):
             raise
         if not again.trace_result.hides_tracing:
             return build_or_recapture(again, target)
@@ -103,14 +138,25 @@ class Target:
     backend: Backend
     path: Path | None
     options: Any
-    precision: str | None
+    precision: str | Quantize | None
     verify: Verify | None
+    interface: Interface
 
     @classmethod
-    def of(cls, backend: Backend, path: Path | None, options: Any, precision: Any, verify: Verify | None) -> Target:
+    def of(
+        cls,
+        backend: Backend,
+        path: Path | None,
+        options: Any,
+        precision: Any,
+        verify: Verify | None,
+        interface: Interface,
+    ) -> Target:
         """From the user's arguments, which are checked."""
         if fix := backend.missing():
             raise InputError(f"The {backend.name} backend cannot be used here yet: {fix}")
         if path:
             store.check_early(path, backend.recognizes)
-        return cls(backend, path, checked_options(backend, options), checked_precision(precision, backend), verify)
+        return cls(
+            backend, path, checked_options(backend, options), checked_precision(precision, backend), verify, interface
+        )

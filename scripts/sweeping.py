@@ -18,13 +18,24 @@ import torch
 import exportkit
 from exportkit.artifact.manifest import read_manifest
 from exportkit.calls.trees import tensors_of
+from exportkit_openvino.library import core
 
-SUFFIXES = {"onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2", "stock": ".onnx"}
+SUFFIXES = {"onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2", "openvino": ".xml", "stock": ".onnx"}
 VERDICTS = ("right", "refused", "stopped", "crashed", "undecided", "wrong")
 
 
 def open_natively(path):
     """The file as a deployment runs it: flat tensors in and out."""
+    if path.suffix == ".xml":
+        model = core().compile_model(path, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
+        request = model.create_infer_request()
+
+        def ask(inputs):
+            request.start_async([x.detach().numpy().copy() for x in inputs])
+            request.wait()
+            return [torch.tensor(output.data) for output in request.output_tensors]
+
+        return ask
     if path.suffix != ".onnx":
         module = torch.jit._serialization.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
         return lambda inputs: tensors_of(module(*inputs))

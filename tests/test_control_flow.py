@@ -299,3 +299,18 @@ def test_test_on_the_larger_of_two_sizes():
 
 def test_list_with_an_item_for_each_row_of_a_single_row():
     check(Net(lambda s, x: list(x * 2)), rows(1), rows(1))
+
+
+def test_bags_are_not_run_without_offsets():
+    calls = [(torch.randint(5, (count,)), torch.arange(0, count, 2)) for count in (5, 9, 3)]
+    check(nn.EmbeddingBag(5, 3, mode="max"), calls[:2], calls, backends=["torchscript"])
+
+
+def test_mixture_of_distributions():
+    def forward(self, x):
+        kinds = torch.distributions
+        return kinds.MixtureSameFamily(kinds.Categorical(logits=self.a(x)), kinds.Normal(self.b(x), 1.0)).log_prob(
+            x[:, 0]
+        )
+
+    check(Net(forward), rows(2), rows(1, 5), backends=["onnx"])

@@ -238,6 +238,20 @@ def nms_has_no_loop(_):
     assert b"Loop" not in test_detection.nms_exports().path.read_bytes()
 
 
+def keypoints_need_no_rewriting(request):
+    request.getfixturevalue("monkeypatch").setattr("exportkit.stages.capture.statements.rewriter.headers", lambda _: {})
+    test_detection.keypoints_export()
+
+
+def padded_size_is_plainly_a_multiple(_):
+    from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+    transform = GeneralizedRCNNTransform(32, 64, [0.0] * 3, [1.0] * 3)
+    model = Net(lambda s, x: s.transform.batch_images([x]).unflatten(2, (-1, 32)), transform=transform)
+    artifact = exportkit.export(model, examples=[(torch.rand(3, 40, 50),), (torch.rand(3, 70, 33),)])
+    assert b"Ceil" not in artifact.path.read_bytes()
+
+
 def detector(_):
     test_detection.detector_captures()
 
@@ -283,6 +297,8 @@ SCENARIOS = {
     "GROUPED_EXPERTS": experts_export,
     "TRACING_FLAG": library_is_told_that_it_runs_eagerly,
     "BATCHED_NMS": nms_has_no_loop,
+    "KEYPOINTS": keypoints_need_no_rewriting,
+    "IMAGE_BATCHES": padded_size_is_plainly_a_multiple,
     **dict.fromkeys(["ROI_SCALES", "BOX_DECODING", "MASK_PASTING"], detector),
 }
 SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "BOX_DECODING", "MASK_PASTING"]

@@ -135,7 +135,47 @@ def as_often_as_the_data_says(self, x):
     return x
 
 
+def best_so_far(self, x):
+    best, total = -float("inf"), 0
+    for column in range(6):
+        if x[0, column] > best:
+            best = x[0, column]
+        if x[0, column] < -1:
+            total = 0
+        total = 0.9 * total + x[0, column].item()
+    return x * best + total
+
+
+def found_in_two_loops(self, x):
+    for row in range(3):
+        for column in range(6):
+            if x[0, column] > 3 - row:
+                return x * row + column
+    return -x
+
+
+def with_an_else(self, x):
+    for _ in range(20):
+        x = self.a(x) * 2
+        if x.max() > 20:
+            break
+    else:
+        x = -x
+    return x
+
+
+def shorter_of_two(self, x):
+    total = x.new_zeros(6)
+    for first, second in zip(x[x[:, 0] > 0], x[x[:, 1] > 0], strict=False):
+        total = total + first * second
+    return total
+
+
 ON_VALUES = [
+    best_so_far,
+    found_in_two_loops,
+    with_an_else,
+    shorter_of_two,
     ifs_in_a_row,
     idle_experts,
     experts_with_continue,
@@ -293,6 +333,32 @@ def caught(self, x):
     return self.a(x)
 
 
+def strides_differ(self, x):
+    y = x * 2
+    if x[0, 0] > 5:
+        y = (x.T.contiguous() * 3).T
+    z = y.contiguous()
+    z += 1
+    return self.a(y + z)
+
+
+def maybe_unset(self, x):
+    if x[0, 0] > 5:
+        last = x * 2
+    try:
+        return self.a(last)
+    except NameError:
+        return self.a(x + 1)
+
+
+def nan_is_not_the_largest(self, x):
+    return x * max(1.0, (x[0, 0] / x[0, 0]).item())
+
+
+def type_of_a_size(self, x):
+    return x * (2 if isinstance(len(x), int) else 3)
+
+
 def learnt_on_one_side(self, x):
     kept = x[x[:, 0] > 5]
     if x[0, 1] > 5:
@@ -310,6 +376,10 @@ def learnt_on_one_side(self, x):
         shared_list,
         caught,
         learnt_on_one_side,
+        strides_differ,
+        maybe_unset,
+        nan_is_not_the_largest,
+        type_of_a_size,
     ],
 )
 def test_ways_that_may_not_join_stay_right_without_the_check(function):
@@ -334,6 +404,32 @@ def test_ways_that_cannot_join_are_refused_with_the_cause_and_a_fix_that_works()
     with pytest.raises(exportkit.CaptureError, match=r"more than 16 ways.*do not join.*\n.*scale = .*\n.*torch.where"):
         exportkit.export(Net(forward), torch.ones(2, 6))
     check(Net(mended), rows(2), spread(), backends=["onnx"])
+
+
+def test_list_that_grows_while_it_is_walked_is_refused():
+    def forward(self, x):
+        parts, count = x[:, 0].tolist(), 0
+        for value in parts:
+            if value > 8:
+                parts.append(value / 2)
+            count += 1
+        return x * count
+
+    with pytest.raises(exportkit.CaptureError):
+        exportkit.export(Net(forward), examples=rows(2, 3), verify=False)
+
+
+def test_python_integer_does_not_overflow():
+    def forward(self, x):
+        code = 0
+        for digit in x[:, 0].gt(0).tolist():
+            code = code * 131 + 1 + int(digit)
+        return x * (code % 3)
+
+    artifact = exportkit.export(model := Net(forward), examples=rows(2, 3), verify=False)
+    assert_same(artifact(x := torch.randn(4, 6)), model(x))
+    with pytest.raises(exportkit.InputError, match="too large"):
+        artifact(torch.randn(12, 6))
 
 
 def test_function_keeps_its_code():

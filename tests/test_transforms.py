@@ -104,12 +104,14 @@ class Residual(nn.Module):
         self.second, self.join, self.head = (
             nn.Conv2d(8, 8, 1),
             torch.ao.nn.quantized.FloatFunctional(),
-            nn.Linear(32, 20),
+            nn.Linear(64, 20),
         )
+        self.both, self.leak, self.clip = torch.ao.nn.quantized.FloatFunctional(), nn.LeakyReLU(), nn.ReLU6()
 
     def forward(self, x):
         x = self.first(self.quantize(x))
-        x = nn.functional.max_pool2d(self.join.add_relu(x, self.second(x)), 2)
+        x = self.join.add_relu(x, self.second(x))
+        x = nn.functional.max_pool2d(self.both.cat([self.leak(x), self.clip(x)], 1), 2)
         return self.dequantize(self.head(nn.functional.avg_pool2d(x, 2).flatten(1)))
 
 

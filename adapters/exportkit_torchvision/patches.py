@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from exportkit.plugin import Guard, Patch, Swap, example_value
+from exportkit.plugin import Guard, Patch, Swap, example_value, with_own_symbol
 
 _DETECTION = "torchvision.models.detection"
 BATCHED_NMS = Patch(
@@ -18,9 +19,12 @@ BATCHED_NMS = Patch(
     "One pass in place of a loop over the classes.",
 )
 ROI_SCALES = Patch(("torchvision.ops.poolers._infer_scale",), "RoIAlign needs its scale as a constant.")
+IMAGE_BATCHES = Patch(
+    (f"{_DETECTION}.transform.GeneralizedRCNNTransform.batch_images",), "It would fix the images' sizes."
+)
 BOX_DECODING = Patch((f"{_DETECTION}._utils.BoxCoder.decode",), "Its test for no boxes would double the ways.")
 MASK_PASTING = Patch((f"{_DETECTION}.transform.paste_masks_in_image",), "It loops over detections.")
-
+KEYPOINTS = Patch((f"{_DETECTION}.roi_heads.heatmaps_to_keypoints",), "Its loop costs further traces of the detector.")
 
 _SEPARATE_ABOVE = 4000  # coordinates; torchvision then runs each class on its own
 
@@ -47,6 +51,15 @@ def infer_scale(feature: Tensor, original_size: list[int]) -> float:
     return 2.0**power
 
 
+def batch_images(self: Any, images: list[Tensor], size_divisible: int = 32) -> Tensor:
+    """In whole numbers, so that the trace can see that every stride divides the padded size."""
+    _, *largest = self.max_by_axis([list(image.shape) for image in images])
+    height, width = (
+        with_own_symbol((size + size_divisible - 1) // size_divisible) * size_divisible for size in largest
+    )
+    return torch.stack([F.pad(image, (0, width - image.shape[2], 0, height - image.shape[1])) for image in images])
+
+
 def decode(self: Any, rel_codes: Tensor, boxes: list[Tensor]) -> Tensor:
     """The original asks whether there are boxes, only to reshape with -1. That would double the captured paths."""
     return self.decode_single(rel_codes.flatten(1), torch.cat(boxes)).unflatten(1, (-1, 4))
@@ -71,10 +84,30 @@ def paste_masks_in_image(masks: Tensor, boxes: Tensor, img_shape: tuple[int, int
     return torch.bmm(torch.bmm(rows, masks[:, 0]), columns.transpose(1, 2))[:, None]
 
 
+def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+    """The original loops over the detections in Python, and resizes each one's maps to its box."""
+    extents = (rois[:, 2:] - rois[:, :2]).clamp(min=1)
+    sizes = extents.ceil().long()
+
+    def step(index: Tensor, places: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+        row = index.reshape(1)
+        width, height = sizes[row][0].tolist()
+        torch._check(width > 0)
+        torch._check(height > 0)
+        best, place = F.interpolate(maps[row], size=(height, width), mode="bicubic")[0].flatten(1).max(1)
+        return index + 1, places.index_copy(0, row, place[None]), scores.index_copy(0, row, best[None])
+
+    count, scores = torch.scalar_tensor(maps.shape[0], dtype=torch.int64), maps.new_zeros(maps.shape[:2])
+    _, places, scores = torch.while_loop(lambda index, *_: index < count, step, (count * 0, scores.long(), scores))
+    cells = torch.stack([places % sizes[:, :1], places // sizes[:, :1]], -1)
+    points = (cells.float() + 0.5) * (extents / sizes)[:, None] + rois[:, None, :2]
+    return F.pad(points.float(), (0, 1), value=1.0), scores.float()
+
+
 def substitutes(model: torch.nn.Module) -> Iterator[Swap]:
     """Private functions are replaced only for a model that uses them, so that a rename breaks no other."""
     from torchvision import ops
-    from torchvision.models.detection import _utils, transform
+    from torchvision.models.detection import _utils, roi_heads, transform
 
     def has(cls: type) -> bool:
         return any(isinstance(module, cls) for module in torch.nn.Module.modules(model))
@@ -83,6 +116,9 @@ def substitutes(model: torch.nn.Module) -> Iterator[Swap]:
     if has(ops.MultiScaleRoIAlign):
         yield ROI_SCALES.swap(ops.poolers, "_infer_scale", infer_scale)
     if has(transform.GeneralizedRCNNTransform):
+        yield IMAGE_BATCHES.swap(transform.GeneralizedRCNNTransform, "batch_images", batch_images)
         yield MASK_PASTING.swap(transform, "paste_masks_in_image", paste_masks_in_image)
     if any(isinstance(vars(module).get("box_coder"), _utils.BoxCoder) for module in torch.nn.Module.modules(model)):
         yield BOX_DECODING.swap(_utils.BoxCoder, "decode", decode)
+    if has(roi_heads.RoIHeads):
+        yield KEYPOINTS.swap(roi_heads, "heatmaps_to_keypoints", heatmaps_to_keypoints)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
 import importlib.util
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from exportkit.plugin import Adapter, Call, InputError, Role, Swap, log
-from exportkit_transformers import examples, patches
+from exportkit_transformers import examples, hub, patches
 
 _GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
 
@@ -35,11 +37,21 @@ class TransformersAdapter(Adapter):
     def build(self, name: str, init: dict[str, Any], pretrained: bool) -> nn.Module:
         import transformers
 
+        if init.pop("pooling", pretrained) and (embedder := hub.sentence_model(name, init)) is not None:
+            return embedder
         config = transformers.AutoConfig.from_pretrained(name, **init)
         architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
         if pretrained:
             return architecture.from_pretrained(name, config=config)
         return architecture.from_config(config) if architecture is transformers.AutoModel else architecture(config)
+
+    def hub_files(self, model: Any) -> Callable[[Path], object] | None:
+        import transformers
+
+        if not isinstance(model, transformers.PreTrainedModel):
+            return None
+        configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
+        return functools.partial(hub.write_files, copy.deepcopy(configs), type(model).__name__, model.main_input_name)
 
     def default_example(self, model: nn.Module) -> Any:
         return examples.default_example(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,10 +48,11 @@ class OnnxBackend(Backend):
     name = "onnx"
     suffix = ".onnx"
     options_type = OnnxOptions
-    is_fork_safe = True
-    precisions = ("fp32", "fp16", "int8")  # onnxruntime has hardly any bf16 kernels
+    is_fork_safe = embeds_metadata = True
+    triton = "onnxruntime", "model.onnx"
+    precisions = ("fp32", "fp16", "int8", "int4")  # onnxruntime has hardly any bf16 kernels
     # With larger weights, x86 CPUs without VNNI would overflow a 16-bit sum, and disagree with other machines.
-    int8 = Int8Scheme(symmetric=False, weight_limit=64, rounds_outputs=True)
+    int8 = Int8Scheme(symmetric=False, weight_limit=64, rounds_outputs=True, activations=("static", "dynamic", None))
 
     def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
         allow_empty_batch(program.methods["forward"])
@@ -85,6 +87,16 @@ class OnnxBackend(Backend):
         options = frugal_options() if is_large else session_options()
         options.add_session_config_entry("session.disable_quant_qdq", str(int(opening.as_written)))
         return OnnxRunner(path, device, options)
+
+    def port_names(self, path: Path) -> tuple[list[str], list[str]]:
+        from exportkit_onnx.foreign import port_names
+
+        return port_names(path)
+
+    def inner_values(self, path: Path, inputs: Sequence[torch.Tensor]) -> Sequence[tuple[str, torch.Tensor]]:
+        from exportkit_onnx.foreign import inner_values
+
+        return inner_values(path, inputs)
 
     def try_device(self, device: torch.device) -> None:
         from exportkit_onnx.runner import open_session, smallest_model

@@ -13,7 +13,7 @@ import onnx
 import torch
 from onnx import helper
 
-from exportkit_onnx import dtypes
+from exportkit_onnx import dtypes, opsets
 from exportkit_onnx.options import Dialect
 
 END = 2**63 - 1
@@ -93,8 +93,8 @@ class Value:
 class Builder:
     """`builder.Relu(x)` is `builder.op("Relu", x)`."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, dialect: Dialect, opset: int) -> None:
+        self.dialect, self.opset = dialect, opset
         self.nodes: list[onnx.NodeProto] = []  # of the graph being written
         self.shared: ChainMap[Any, Any] = ChainMap()
         self.constants: dict[str, torch.Tensor] = {}
@@ -116,7 +116,7 @@ class Builder:
         return torch.float32 if dtype == torch.float64 and self.dialect.without_float64 else dtype
 
     def _runnable(self, op_type: str, parameter: str, dtype: torch.dtype) -> torch.dtype:
-        kernels = dtypes.runnable(op_type, parameter)
+        kernels = dtypes.runnable(op_type, parameter, self.opset)
         if dtype in self.dialect.native and op_type in dtypes.ALLOWED_IN_BFLOAT16.difference(
             self.dialect.without_native
         ):
@@ -169,7 +169,13 @@ class Builder:
         if op_type == "Cos" and inputs[0].dtype == torch.float64:  # older runtimes have only the sine in float64
             half = self.op("Sin", inputs[0] / 2)
             return 1 - 2 * half * half
-        schema = dtypes.schema(op_type)
+        if op_type == "Shape" and not attributes and all(type(size) is int for size in inputs[0].shape or [None]):
+            return self.vector(inputs[0].shape)
+        if self.opset < opsets.USUAL:
+            if (older := opsets.earlier_form(self, op_type, inputs, attributes)) is not NotImplemented:
+                return older
+            opsets.check_node(op_type, len(inputs), attributes, self.opset)
+        schema = opsets.schema(op_type, self.opset)
         formal = [parameter.type_str for parameter in schema.inputs]
         kinds = [formal[min(index, len(formal) - 1)] for index in range(len(inputs))]
         given = [self.vector(item) if isinstance(item, (list, tuple)) else item for item in inputs]
@@ -187,7 +193,9 @@ class Builder:
         results = []
         for index, name in enumerate(self.node(op_type, values, outputs, attributes)):
             kind = schema.outputs[min(index, len(schema.outputs) - 1)].type_str
-            made = Value(self, name, dtype or running.get(kind) or next(iter(dtypes.runnable(op_type, kind))))
+            made = Value(
+                self, name, dtype or running.get(kind) or next(iter(dtypes.runnable(op_type, kind, self.opset)))
+            )
             results.append(made if dtype or kind not in bound else made.to(bound[kind]))
         return results[0] if outputs == 1 else results
 

@@ -6,11 +6,11 @@ import functools
 import json
 from pathlib import Path
 
-import onnx
 import torch
 from onnx import TensorProto
 
-OPSET = 20
+from exportkit_onnx.opsets import USUAL, schema
+
 _NAMES = {
     **{torch.float32: "float", torch.float64: "double", torch.float16: "float16", torch.bfloat16: "bfloat16"},
     **{
@@ -40,22 +40,23 @@ ALLOWED_IN_BFLOAT16 = set(
 
 
 @functools.cache
-def schema(op_type: str) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(op_type, OPSET)
-
-
-@functools.cache
-def _kernels() -> dict[str, str]:
-    """Written by scripts/list_onnx_kernels.py."""
-    return json.loads(Path(__file__).with_name("kernels.json").read_bytes())
-
-
-@functools.cache
-def runnable(op_type: str, parameter: str) -> frozenset[torch.dtype]:
-    """The dtypes that the standard allows for a type parameter, and that the CPU provider runs."""
-    allowed = next(
-        (c.allowed_type_strs for c in schema(op_type).type_constraints if c.type_param_str == parameter), [parameter]
+def _kernels(opset: int) -> dict[str, set[str]]:
+    """Written by scripts/list_*onnx_kernels.py. A dtype may be followed by the first opset that has its kernel."""
+    table = json.loads(
+        Path(__file__).with_name("kernels.json" if opset >= USUAL else "older_kernels.json").read_bytes()
     )
-    names = {f"tensor({name})" for name in _kernels().get(f"{op_type}.{parameter}", "").split()} or set(allowed)
-    names |= {"tensor(float16)"} if "tensor(float)" in names else set()  # onnxruntime casts those by itself
-    return frozenset(FROM_NAME[name] for name in names.intersection(allowed) if name in FROM_NAME)
+    entries = {key: [word.partition(":") for word in text.split()] for key, text in table.items()}
+    return {
+        key: {f"tensor({name})" for name, _, since in words if int(since or 0) <= opset}
+        for key, words in entries.items()
+    }
+
+
+@functools.cache
+def runnable(op_type: str, parameter: str, opset: int) -> frozenset[torch.dtype]:
+    """The dtypes that the standard allows for a type parameter, and that the CPU provider runs."""
+    constraints = schema(op_type, opset).type_constraints
+    allowed = next((c.allowed_type_strs for c in constraints if c.type_param_str == parameter), [parameter])
+    names = _kernels(opset).get(f"{op_type}.{parameter}") or set(allowed)
+    halves = {"tensor(float16)"} if "tensor(float)" in names else set()  # onnxruntime casts those by itself
+    return frozenset(FROM_NAME[name] for name in (names | halves).intersection(allowed) if name in FROM_NAME)

@@ -43,16 +43,23 @@ class Guards:
         failed = builder.Where(holds, builder.constant([0]), builder.constant([1]))
         # A Gather stays on the host with the sizes, but on a GPU it forgives a bad index, and a Reshape does not.
         op_type, operand = ("Gather", failed) if is_on_sizes else ("Reshape", failed + 1)
+        operands = [builder.constant([0]), operand]
+        if builder.dialect.forgiving:
+            op_type, operands = "ScatterND", [builder.constant([0, 0]), builder.reshape(failed * 2, [1, 1]), failed]
         label = (
             message if all(other.name != message for other in builder.nodes) else f"{message} ({len(builder.nodes)})"
         )
-        inputs, zero = [builder.constant([0]).name, operand.name], builder.fresh("check")
+        inputs, zero = [value.name for value in operands], builder.fresh("check")
         builder.nodes.append(helper.make_node(op_type, inputs, [zero], label))
-        self.pending.append(Value(builder, zero, torch.int64) + failed)
+        passed = Value(builder, zero, torch.int64)
+        self.pending.append(builder.ReduceSum(passed, keepdims=0) if builder.dialect.forgiving else passed + failed)
 
     def _gated(self, value: Value) -> Value:
         """Optimisers drop a Reshape that keeps the shape, but they keep these steps, as they cannot know the dim."""
         builder = self.builder
+        if builder.dialect.forgiving:
+            zero = builder.typed(functools.reduce(operator.add, self.pending), value.dtype)
+            return builder.Or(value, zero) if value.dtype == torch.bool else value + zero
         widened, shape = builder.unsqueeze(value, 0), builder.Concat([1], builder.Shape(value), axis=0)
         # onnxruntime starts with the operand that was written last, so a check fails before the model's own nodes do.
         failures = functools.reduce(operator.add, self.pending) * 2

@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.onnx._internal.exporter._building import OpRecorder
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
-from exportkit_onnx import dtypes
+from exportkit_onnx import dtypes, opsets
 from exportkit_onnx.builder import Builder, Value
 from exportkit_onnx.graph_walk import graphs_in
 
@@ -60,7 +60,7 @@ def translate(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
     model = ir.Model(graph, ir_version=10, functions=functions)
     InlinePass()(model)
     NameFixPass()(model)
-    onnxscript.version_converter.convert_version(model, dtypes.OPSET)
+    onnxscript.version_converter.convert_version(model, builder.opset, fallback=builder.opset < _OPSET.version)
 
     proto, prefix = ir.serde.serialize_graph(model.graph), builder.fresh("library")
 
@@ -71,6 +71,8 @@ def translate(builder: Builder, node: Node, args: Any, kwargs: Any) -> Any:
         for step in part.node:
             if step.domain:
                 return NotImplemented
+            attributes = {item.name: item.s.decode(errors="replace") for item in step.attribute}
+            opsets.check_node(step.op_type, len(step.input), attributes, builder.opset)
             step.name = builder.fresh(step.op_type)
             step.input[:], step.output[:] = map(renamed, list(step.input)), map(renamed, list(step.output))
         for item in (*part.input, *part.output, *part.value_info, *part.initializer):

@@ -9,8 +9,17 @@ import onnx
 import torch
 from onnx import helper
 
-from exportkit.plugin import VERSION, LowerError, Program, TensorSpec, expression, inputs_of, outputs_of
-from exportkit_onnx import dtypes
+from exportkit.plugin import (
+    VERSION,
+    LowerError,
+    Program,
+    TensorSpec,
+    expression,
+    inputs_of,
+    outputs_of,
+    quantized_weight,
+)
+from exportkit_onnx import dtypes, opsets
 from exportkit_onnx.builder import Value
 from exportkit_onnx.graph_walk import graphs_in, subgraphs_of
 from exportkit_onnx.operators.complex import Complex
@@ -18,8 +27,6 @@ from exportkit_onnx.translator import Translator
 
 if TYPE_CHECKING:
     from exportkit_onnx.options import Dialect, OnnxOptions
-
-IR_VERSION = 9
 
 
 def _prune(graph: onnx.GraphProto) -> set[str]:
@@ -84,7 +91,9 @@ def build_model(
     program: Program, options: OnnxOptions, dialect: Dialect
 ) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
     (method,) = program.methods.values()
-    signature, translator = method.signature, Translator(options, dialect)
+    has_blocks = any(node.target is quantized_weight and node.args[3] for node in program.nodes())
+    opset = options.opset or (opsets.FOR_BLOCKS if has_blocks else opsets.USUAL)
+    signature, translator = method.signature, Translator(options, dialect, opset)
     builder = translator.builder
     ports = [_port_info(port) for port in signature.inputs]
     inputs: list[Any] = []
@@ -107,18 +116,16 @@ def build_model(
     graph.output.extend(
         helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in translator.guards.as_outputs
     )
-    imports = [
-        helper.make_opsetid(domain, version) for domain, version in {"": dtypes.OPSET, **builder.domains}.items()
-    ]
+    imports = [helper.make_opsetid(domain, version) for domain, version in {"": opset, **builder.domains}.items()]
     model = helper.make_model(
         graph,
-        ir_version=IR_VERSION,
+        ir_version=opsets.ir_version(opset),
         opset_imports=imports,
         producer_name="exportkit",
         producer_version=VERSION,
     )
     graph = model.graph
-    if program.int8:
+    if program.int8 and translator.int8.results:
         from exportkit_onnx.quantize import quantize
 
         _prune(graph)
@@ -127,8 +134,9 @@ def build_model(
     needed = _prune(graph)
     _merge_output_copies(graph)
     _annotate(graph, translator.shapes, method.dims)
-    if packed := [port.name for port in (*signature.inputs, *signature.outputs) if "complex" in port.dtype]:
-        helper.set_model_props(
-            model, {"complex": " ".join(packed)}
-        )  # their last dim holds the real and imaginary parts
+    # The last dim of these holds the real and imaginary parts.
+    packed = [port.name for port in (*signature.inputs, *signature.outputs) if "complex" in port.dtype]
+    if "complex" in program.metadata:
+        raise LowerError("The metadata key 'complex' is reserved in ONNX files.", fix="choose another key.")
+    helper.set_model_props(model, program.metadata | ({"complex": " ".join(packed)} if packed else {}))
     return model, {name: tensor for name, tensor in builder.constants.items() if name in needed}

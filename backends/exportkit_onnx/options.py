@@ -19,6 +19,7 @@ class OnnxOptions:
         translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
         fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime.
         device: "cuda" keeps bfloat16 weights and products in bfloat16. Such a file runs only on a GPU.
+        opset: From 13 to the newest that onnxruntime runs. Default: 20, or 21 for weights-only quantisation.
     """
 
     external_data: bool | None = None
@@ -26,6 +27,13 @@ class OnnxOptions:
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     fuse: bool = False
     device: Literal["cuda"] | None = None
+    opset: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.opset is not None:
+            from exportkit_onnx.opsets import check_supported
+
+            check_supported(self.opset)
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,10 @@ class Dialect:
     native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
     without_native: tuple[str, ...] = ()  # operators that are exceptions to that
     signed_weights: bool = False  # a model's own int8 weights must stay so
+    whole_blocks: bool = False  # the last block of a quantised weight may not be short
     fused: bool = False  # may use onnxruntime's own operators
     checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own
+    forgiving: bool = False  # it forgives a bad index, and drops steps that should keep a shape, so guards use neither
 
 
 def session_options() -> Any:

@@ -9,6 +9,7 @@ import onnxruntime
 import torch
 
 from exportkit.plugin import ArtifactError
+from exportkit_onnx.opsets import USUAL, ir_version
 from exportkit_onnx.options import session_options
 
 _SILENT = 4  # failures reach us as exceptions
@@ -26,15 +27,15 @@ def frugal_options() -> onnxruntime.SessionOptions:
 
 
 def _complex_ports(session: onnxruntime.InferenceSession) -> set[str]:
-    return set(session.get_modelmeta().custom_metadata_map.get("complex", "").split())
+    listed = f" {session.get_modelmeta().custom_metadata_map.get('complex', '')} "
+    return {port.name for port in (*session.get_inputs(), *session.get_outputs()) if f" {port.name} " in listed}
 
 
-def smallest_model() -> bytes:
+def smallest_model(opset: int = USUAL) -> bytes:
     from onnx import parser
 
-    return parser.parse_model(
-        '<ir_version: 9, opset_import: ["": 20]> g (float x) => (float y) { y = Neg(x) }'
-    ).SerializeToString()
+    header = f'<ir_version: {ir_version(opset)}, opset_import: ["": {opset}]>'
+    return parser.parse_model(header + "g (float x) => (float y) { y = Neg(x) }").SerializeToString()
 
 
 def open_session(

@@ -22,6 +22,7 @@ from exportkit_onnx.guards import Guards
 from exportkit_onnx.int8_marks import Int8Marks
 from exportkit_onnx.operators.complex import Complex
 from exportkit_onnx.operators.quantization import KEPT_ON_CONSTANTS
+from exportkit_onnx.opsets import TooOld
 
 if TYPE_CHECKING:
     from exportkit_onnx.options import Dialect, OnnxOptions
@@ -48,8 +49,8 @@ def _shape(fake: torch.Tensor) -> tuple[Any, ...]:
 class Translator:
     """Turns an FX graph into ONNX nodes."""
 
-    def __init__(self, options: OnnxOptions, dialect: Dialect) -> None:
-        self.builder, self.options = Builder(dialect), options
+    def __init__(self, options: OnnxOptions, dialect: Dialect, opset: int) -> None:
+        self.builder, self.options = Builder(dialect, opset), options
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations
         self.int8 = Int8Marks()
         self.guards = Guards(self.builder, self.int8.ranges)
@@ -139,18 +140,21 @@ class Translator:
                 map_arg(node.kwargs, lambda n: self.as_value(values[n])),
             )
 
-        if (result := emitted()) is not NotImplemented:
-            return result
+        failure: Exception = Unsupported(f"it has no translation for {plugin.operator_name(node)}")
+        try:
+            if (result := emitted()) is not NotImplemented:
+                return result
+        except TooOld as error:
+            failure = error
         rules = [registry.find(registry.REWRITES, target), *plugin.library_rules(target)]
         ways = [functools.partial(self._rewritten, node, values, rule) for rule in rules if rule]
-        failure: Exception = Unsupported(f"it has no translation for {plugin.operator_name(node)}")
         for way in ways + [from_library] * bool(family and not is_complex):
             try:
                 if (result := way()) is not NotImplemented:
                     return result
             except Exception as error:
                 plugin.log.debug("translating %s", node.target, exc_info=True)
-                failure = failure if isinstance(failure, (NoKernel, NeedsFixedSizes)) else error
+                failure = failure if isinstance(failure, (NoKernel, NeedsFixedSizes, TooOld)) else error
         raise failure
 
     def _rewritten(self, node: Node, values: dict[Node, Any], rule: Callable[..., Any]) -> Any:
@@ -270,6 +274,9 @@ def _explained(node: Node) -> Iterator[None]:
     except NoKernel as error:
         fix = 'export with precision="fp32".' if error.dtype == torch.float64 else "use another backend."
         raise LowerError(f"{error}, which {what} needs.", line, fix) from error
+    except TooOld as error:
+        fix = f"export with OnnxOptions(opset={error.since}) or a later one."
+        raise LowerError(f"This opset cannot express {what}: {error}.", line, fix) from error
     except NeedsFixedSizes as error:
         raise (
             error if error.where else NeedsFixedSizes(f"ONNX can express {what} only at fixed sizes.", line)

@@ -29,7 +29,9 @@ def _pieces_of(tensor: torch.Tensor) -> Iterator[Any]:
 
 
 def _header(name: str, tensor: torch.Tensor) -> onnx.TensorProto:
-    return onnx.TensorProto(name=name, dims=tensor.shape, data_type=dtypes.TO_ONNX[tensor.dtype])
+    """A tensor of packed values brings its own."""
+    own = {"dims": tensor.shape, "data_type": dtypes.TO_ONNX[tensor.dtype]}
+    return onnx.TensorProto(name=name, **getattr(tensor, "header", own))
 
 
 def _field(message: Any, name: str, length: int) -> bytes:

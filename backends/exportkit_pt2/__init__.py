@@ -24,7 +24,7 @@ class Pt2Backend(Backend):
 
     name = "pt2"
     suffix = ".pt2"
-    runs_on_torch = is_fork_safe = True
+    runs_on_torch = is_fork_safe = embeds_metadata = True
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
         from exportkit_pt2.saving import save
@@ -32,7 +32,10 @@ class Pt2Backend(Backend):
         for graph in program.graphs():
             plugin.restore_in_place(graph)
         plugin.save_archive(
-            lambda file: save(program.exported_program(with_bounds=False), file), program, path, self.suffix
+            lambda file: save(program.exported_program(with_bounds=False), file, plugin.extra_files(program)),
+            program,
+            path,
+            self.suffix,
         )
         return Lowered(notes=plugin.operator_notes(program))
 

@@ -8,6 +8,6 @@ from torch._export.serde import serialize
 from exportkit_pt2 import patches
 
 
-def save(program: torch.export.ExportedProgram, file: str) -> None:
+def save(program: torch.export.ExportedProgram, file: str, extra_files: dict[str, str]) -> None:
     with patches.CANONICAL_FORM.on(serialize, "canonicalize", lambda program, *_: program):
-        torch.export.save(program, file)
+        torch.export.save(program, file, extra_files=extra_files)

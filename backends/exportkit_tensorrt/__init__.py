@@ -24,6 +24,7 @@ class TensorRTBackend(Backend):
     precisions = ("fp32", "fp16", "bf16", "int8")
     int8 = Int8Scheme(symmetric=True, weight_limit=127, rounds_outputs=False)
     device_types = ("cuda",)
+    triton = "tensorrt", "model.plan"
 
     def missing(self) -> str | None:
         return None if packages.installed() else packages.HOW_TO_INSTALL

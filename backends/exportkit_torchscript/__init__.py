@@ -24,12 +24,14 @@ class TorchScriptBackend(Backend):
 
     name = "torchscript"
     suffix = ".pt"
-    holds_methods = True
+    holds_methods = embeds_metadata = True
+    triton = "pytorch", "model.pt"
     runs_on_torch = constants_follow_device = is_fork_safe = True
 
     def lower(self, program: Program, path: Path, options: None) -> Lowered:
         notes = plugin.operator_notes(program)
-        plugin.save_archive(build_module(program).save, program, path, self.suffix)
+        save = partial(build_module(program).save, _extra_files=plugin.extra_files(program))
+        plugin.save_archive(save, program, path, self.suffix)
         return Lowered(notes=notes)
 
     def recognizes(self, path: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -162,7 +163,8 @@ def method_source(name: str, method: Method, anchor: str | None) -> str:
     """`anchor` names a weight, whose device is the module's."""
     writer, ports = _Writer(), method.signature.inputs
     shadowing = {"torch", "int", "float", "bool", "max", "min", "abs", "sum", "round", "getattr", "complex"}
-    names = [port.name + "_" * (port.name in shadowing or port.name.startswith("_")) for port in ports]
+    plain = (f"input{port.name}" if port.name.startswith("_") else port.name for port in ports)
+    names = plugin.unique_names((re.sub(r"^\W", "input_", name, flags=re.ASCII) for name in plain), shadowing)
     for variable, port in zip(names, ports, strict=True):
         fits = f"({variable}.dim() == {len(port.shape or ())} and {variable}.dtype == torch.{port.dtype})"
         writer.require(fits, Guard("size", str(port)).message)

@@ -80,7 +80,7 @@ SIZE_CONVERSIONS = Patch(
     "They show which code turns a size into a plain number.",
 )
 NUMBER_BUILTINS = Patch(
-    _of("builtins", "len min max int float"), "In the model's own modules, they keep sizes symbolic."
+    _of("builtins", "len min max isinstance int float"), "In the model's own modules, they keep sizes symbolic."
 )
 SIZE_QUOTIENTS = Patch(("torch.SymInt.__truediv__",), "`int(size / count)` becomes a floor division.")
 SQUARE_ROOTS = Patch(

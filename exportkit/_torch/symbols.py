@@ -111,6 +111,27 @@ def example_value(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def largest_factor(size: torch.SymInt) -> int:
+    """The largest number that a formula multiplies by; 2 for a product of symbols, and 1 if it only adds."""
+    import sympy
+
+    products = size.node.expr.atoms(sympy.Mul, sympy.Pow)
+    return max(
+        (
+            max(abs(int(term.as_coeff_Mul()[0])), 2 if term.is_Pow or len(term.free_symbols) > 1 else 1)
+            for term in products
+        ),
+        default=1,
+    )
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """At every size. It adds no guard."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return run_fake(is_contiguous_or_false, (tensor,), {})
+
+
 def is_provable(condition: Any) -> bool:
     """Whether it holds at every size. It adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true

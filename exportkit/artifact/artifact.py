@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import Any
 import torch
 
 from exportkit._infra.paths import PathLike, as_path
-from exportkit.artifact import store
+from exportkit.artifact import layouts, store
 from exportkit.artifact.manifest import Manifest, MethodRecord, check_files, manifest_path, read_manifest
 from exportkit.artifact.method_call import MethodCall
 from exportkit.artifact.renaming import copy_under_name
 from exportkit.artifact.replica import Replica, open_native
 from exportkit.artifact.splitting import Splitter
+from exportkit.calls import arrays
 from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
 from exportkit.extension.backend import Backend, Opening
 from exportkit.extension.devices import Device, default_device, device_named, tensor_device
@@ -40,6 +42,7 @@ class Artifact:
         self.path, self.manifest, self._backend = path, manifest, backend
         self._wanted, self._keep = devices, keep  # `keep` owns a temporary folder
         self._options = options
+        self.hub_files: Callable[[Path], object] | None = None  # see `Adapter.hub_files`
         self._methods = {name: MethodCall(name, record) for name, record in manifest.methods.items()}
         self._replicas: list[Replica] = []
         self._lock = threading.Lock()
@@ -90,6 +93,9 @@ class Artifact:
             self.report.checks = [check for check in self.report.checks if not check.essential] + checks
 
     def _call(self, method: MethodCall, /, *args: Any, **kwargs: Any) -> Any:
+        if arrays.is_among(args, kwargs):
+            args, kwargs = arrays.to_tensors((args, kwargs))
+            return arrays.to_arrays(self._call(method, *args, **kwargs))
         tensors, arguments = method.flatten(args, kwargs), method.arguments(args, kwargs)
         first = (self._replicas or self._open())[0]
         if self._splitter and method.record.no_split:
@@ -127,14 +133,18 @@ class Artifact:
         for replica in self._replicas:
             replica.reset()
 
-    def save(self, path: PathLike) -> Artifact:
-        """Copy all files to `path`, which this object then refers to."""
+    def save(self, path: PathLike, layout: str | None = None) -> Artifact:
+        """Copy all files to `path`, which this object then refers to. With a `layout`, `path` is a folder."""
         target, backend = as_path(path), self._backend
         check_files(self.path.parent, self.manifest)
-        with store.staging(target, backend.recognizes) as staged:
-            new = copy_under_name(backend, self.path, self.manifest, staged)
-            store.commit(staged, new, target, backend.recognizes)
-        self.path, self.manifest = target, new
+        with tempfile.TemporaryDirectory(prefix="exportkit-") as scratch:
+            plan = layouts.plan(layout, target, Path(scratch), self.manifest, backend, self.hub_files)
+            with store.staging(plan.native, backend.recognizes) as staged:
+                new = copy_under_name(backend, self.path, self.manifest, staged)
+                plan.place_companions()
+                store.commit(staged, new, plan.native, backend.recognizes)
+            plan.date_manifest()
+        self.path, self.manifest = plan.native, new
         return self
 
     def __repr__(self) -> str:
@@ -151,7 +161,9 @@ class BareFile:
         self.report = Report(backend.name, checks=[Check("all", str(device), "not run", "the file has no manifest")])
         self._runner = open_native(backend, path, device, {}, Opening(options=options))
 
-    def __call__(self, *tensors: torch.Tensor) -> Any:
+    def __call__(self, *tensors: Any) -> Any:
+        if arrays.is_among(tensors, {}):
+            return arrays.to_arrays(self(*arrays.to_tensors(tensors)))
         if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
             raise InputError(f"{self.path.name} has no manifest, so it takes flat tensors only.")
         try:
@@ -180,7 +192,7 @@ def load(path: PathLike, device: Any = None, *, devices: Sequence[Any] | None = 
 
     `options` are the runtime's own, such as onnxruntime's SessionOptions.
     """
-    file = as_path(path)
+    file = layouts.native_file(as_path(path))
     if devices is not None and (device is not None or isinstance(devices, str) or not devices):
         raise InputError("Give either one device, or a non-empty list as devices.")
     wanted = devices or [device]

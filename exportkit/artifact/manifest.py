@@ -14,8 +14,9 @@ from exportkit.calls.signature import Signature
 from exportkit.errors import ArtifactError
 from exportkit.reporting.report import Check, Report
 
-# Format 1 has no folders, and lacks `ordered`, `writes`, `zeros`, `modes`, `side_files` and a check's `kind`
-FORMAT = 2
+# Format 1 has no folders, and lacks `ordered`, `writes`, `zeros`, `modes`, `side_files` and a check's `kind`.
+# Format 2 lacks `budget`, `metadata` and the kind "gate".
+FORMAT = 3
 MAX_BYTES = 16 << 20
 
 
@@ -80,6 +81,8 @@ class Manifest:
     runs_on: str | None = None
     precision: str | None = None
     modes: str | None = None
+    budget: float | None = None  # of an integer precision, if not the default one
+    metadata: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.files:

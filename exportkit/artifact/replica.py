@@ -86,6 +86,15 @@ class Replica:
     def reset(self) -> None:
         self._state = dict(self._initial)
 
+    def from_the_start(self, method: str) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+        """Each call begins with the initial state, and its outputs come to the host."""
+
+        def call(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            self.reset()
+            return [output.cpu() for output in self.run(method, tensors)]
+
+        return call
+
     def run(self, method: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         runner, name, state = self._methods[method]
         moved = [tensor if tensor.device == self.device else tensor.to(self.device) for tensor in tensors]

@@ -8,18 +8,19 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from exportkit.checking.options import Verify
+from exportkit.checking.options import Quantize, Verify
 from exportkit.errors import ExportError, InputError, suggestion
 from exportkit.extension.backend import options_from
 from exportkit.extension.registry import DEFAULT_BACKEND, find_backend, installed
-from exportkit.tools import input_specs, model_specs
+from exportkit.tools import input_specs, model_specs, settings
+from exportkit.tools.settings import known_keys
 
 MAX_BYTES = 16 << 20
 OWN_FILES = ("summary.json", "index.html", "junit.xml")
@@ -40,7 +41,7 @@ class Job:
     inputs: list[str] = field(default_factory=list)
     examples: list[list[str]] = field(default_factory=list)
     methods: dict[str, list[str]] = field(default_factory=dict)
-    dynamic_shapes: dict[str, dict[str, str]] | None = None  # input, then dim, then its name
+    dynamic_shapes: dict[str, dict[str, str]] | Literal["static"] | None = None  # input, then dim, then its name
     modes: Literal["eval", "keep"] | None = None
     backends: list[str] = field(default_factory=lambda: [DEFAULT_BACKEND])
     precision: str | None = None
@@ -49,6 +50,12 @@ class Job:
     timeout: float | None = None
     folder: str = "."
     weights_ignore: list[str] = field(default_factory=list)
+    outputs: list[str] | None = None
+    input_names: list[str] | dict[str, str] | None = None
+    output_names: list[str] | dict[str, str] | None = None
+    metadata: dict[str, str] | None = None
+    quantize: dict[str, Any] = field(default_factory=dict)
+    layout: Literal["huggingface", "triton"] | None = None
 
     def parsed(self, texts: Iterable[str]) -> list[input_specs.InputSpec]:
         return [input_specs.parse(text, Path(self.folder)) for text in texts]
@@ -59,7 +66,11 @@ class Job:
 
     @property
     def checks(self) -> bool | Verify:
-        return Verify(**self.verify) if isinstance(self.verify, dict) else self.verify
+        return settings.verify_from(self.verify, Path(self.folder)) if isinstance(self.verify, dict) else self.verify
+
+    @property
+    def full_precision(self) -> str | Quantize | None:
+        return settings.precision_from(self.precision, self.quantize, Path(self.folder))
 
     @property
     def data_files(self) -> list[Path]:
@@ -69,13 +80,10 @@ class Job:
             Path(self.weights) if self.weights else None,
             model_specs.parse(self.source, Path(self.folder)).local_model,
         ]
+        for table in (self.verify, self.quantize):
+            if isinstance(table, dict) and "data" in table:
+                named += settings.data_files(table["data"], Path(self.folder))
         return list(filter(None, named))
-
-
-def _known_keys(table: Mapping[str, Any], known: Iterable[str], place: str) -> None:
-    for key in table:
-        if key not in (known := list(known)):
-            raise InputError(f"{place} has the unknown key {key!r}.", fix=suggestion(key, known))
 
 
 def _fields(cls: Any) -> list[str]:
@@ -95,16 +103,16 @@ def read_jobs(path: str | os.PathLike[str]) -> list[Job]:
         found = isinstance(error, tomllib.TOMLDecodeError) and re.search(r"at line (\d+)", str(error))
         line = ": " + repr(text.split("\n")[int(found[1]) - 1][:100]) if found else ""  # repr shows what is invisible
         raise InputError(f"Cannot read {file}: {error}{line}", fix=hint) from error
-    _known_keys(content, ["defaults", "model"], file.name)
+    known_keys(content, ["defaults", "model"], file.name)
     defaults, models = content.get("defaults", {}), content.get("model")
     if not (
         isinstance(defaults, dict) and isinstance(models, list) and models and all(isinstance(m, dict) for m in models)
     ):
         raise InputError(f"{file.name} must have one or more [[model]] tables, and at most one [defaults].")
-    _known_keys(defaults, _fields(Job), f"[defaults] in {file.name}")
+    known_keys(defaults, _fields(Job), f"[defaults] in {file.name}")
     jobs = []
     for number, model in enumerate(models, 1):
-        _known_keys(model, _fields(Job), place := f"Model {number} of {file.name}")
+        known_keys(model, _fields(Job), place := f"Model {number} of {file.name}")
         own_calls: dict[str, Any] = {"inputs": [], "examples": []} if model.keys() & {"inputs", "examples"} else {}
         try:
             jobs.append(msgspec.convert(defaults | own_calls | model | {"folder": str(file.parent)}, Job))
@@ -168,22 +176,23 @@ def _validate(job: Job) -> None:
     for backend in (*job.backends, *job.options):
         if backend not in installed():
             raise InputError(f"No backend is named {backend!r}.", fix=suggestion(backend, installed()))
-    for dim in (
-        dim for dims in (job.dynamic_shapes or {}).values() for dim in dims if not re.fullmatch(r"-?[0-9]{1,2}", dim)
-    ):
+    free = job.dynamic_shapes if isinstance(job.dynamic_shapes, dict) else {}
+    for dim in (dim for dims in free.values() for dim in dims if not re.fullmatch(r"-?[0-9]{1,2}", dim)):
         raise InputError(
             f"dynamic_shapes has {dim!r} in place of a dim's number.", fix='write { x = { 0 = "batch" } }.'
         )
-    if isinstance(job.verify, dict):
-        _known_keys(job.verify, _fields(Verify), "verify")
-        Verify(**job.verify)
+    _ = job.checks, job.full_precision  # building them validates them
 
 
 def _validate_with_backends(job: Job) -> None:
+    from exportkit.artifact import layouts
     from exportkit.stages import precision
+    from exportkit.stages.interface import Interface
 
+    Interface(job.input_names, job.output_names, job.metadata)
     for backend in map(find_backend, job.backends):
-        precision.checked_precision(job.precision, backend)
+        precision.checked_precision(job.full_precision, backend)
+        layouts.check(job.layout, backend)
         options_from(backend, job.options.get(backend.name, {}))
 
 
@@ -209,5 +218,5 @@ def validated(jobs: Iterable[Job]) -> list[Job]:
 def check_backend_settings(jobs: Iterable[Job]) -> None:
     """Backends import torch, so this is only for jobs that are about to run and have such settings."""
     for job in jobs:
-        if job.precision or job.options:
+        if job.precision or job.options or job.quantize or job.layout or job.input_names or job.output_names:
             _naming(job, _validate_with_backends)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import sysconfig
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +115,9 @@ def _capture(job: Job, dependencies: _Dependencies) -> exportkit.Captured:
     shapes: Any = examples[0][1] if examples else None
     if methods:
         shapes = {name: made[1] for name, made in methods.items()} | ({"forward": shapes} if examples else {})
-    if job.dynamic_shapes is not None:
+    if isinstance(job.dynamic_shapes, str):
+        shapes = job.dynamic_shapes
+    elif job.dynamic_shapes is not None:
         shapes = {name: {int(dim): label for dim, label in dims.items()} for name, dims in job.dynamic_shapes.items()}
     calls = {name: [made[0]] for name, made in methods.items()}
     return exportkit.capture(
@@ -123,32 +126,46 @@ def _capture(job: Job, dependencies: _Dependencies) -> exportkit.Captured:
         methods=calls or None,
         dynamic_shapes=shapes,
         modes=job.modes,
+        outputs=job.outputs,
     )
+
+
+def _reads_data(job: Job) -> bool:
+    return "data" in job.quantize or (isinstance(job.verify, dict) and "data" in job.verify)
 
 
 def _export(job: Job, name: str, captured: exportkit.Captured, folder: Path, dependencies: _Dependencies) -> None:
     backend = find_backend(name)
     path, options = folder / f"model{backend.suffix}", options_from(backend, job.options.get(name, {}))
-    artifact = exportkit.export(
-        captured, backend=backend, path=path, precision=job.precision, verify=job.checks, options=options
-    )
+    with _noting_reads(dependencies.note_read) if _reads_data(job) else nullcontext():
+        artifact = exportkit.export(
+            captured,
+            backend=backend,
+            path=None if job.layout else path,
+            input_names=job.input_names,
+            output_names=job.output_names,
+            metadata=job.metadata,
+            precision=job.full_precision,
+            verify=job.checks,
+            options=options,
+        )
+    if job.layout:
+        path = artifact.save(folder / job.name, job.layout).path
     print(artifact.report, flush=True)
     freshness.write_whole(folder / "report.html", artifact.report.to_html().encode())
-    written = {
-        file: freshness.state_of(str(folder / file), hashed=False)
-        for file in (*artifact.manifest.files, manifest_path(path).name)
-    }
-    files = {
-        file: freshness.FileState(
-            state.size,
-            state.changed,
-            getattr(artifact.manifest.files.get(file) or freshness.state_of(str(folder / file)), "sha256", ""),
-        )
-        for file, state in written.items()
-        if state
-    }
+    written = [path.with_name(file) for file in (*artifact.manifest.files, manifest_path(path).name)]
+    if job.layout:
+        written = list(map(Path, freshness.files_under([folder / job.name])))
+    files = {}
+    for file in written:
+        known = artifact.manifest.files.get(file.name) if file.parent == path.parent else None
+        if state := freshness.state_of(str(file), hashed=not known):
+            files[str(file.relative_to(folder))] = dataclasses.replace(state, sha256=(known or state).sha256)
     stamp = freshness.Stamp(
-        freshness.settings_of(job, name), path.name, artifact.report.status, dependencies.states() | files
+        freshness.settings_of(job, name),
+        path.relative_to(folder).as_posix(),
+        artifact.report.status,
+        dependencies.states() | files,
     )
     freshness.write_whole(folder / freshness.STAMP, msgspec.json.encode(stamp))
 

@@ -91,6 +91,11 @@ def _per_tensor(value: Any, wish: Any, path: str) -> Iterator[Any]:
 
 
 def requested_dims(entry: BoundMethod, dynamic_shapes: Any) -> FreeDims:
+    if isinstance(dynamic_shapes, str):
+        if dynamic_shapes != "static":
+            raise InputError(f"dynamic_shapes={dynamic_shapes!r} is not known.", fix='"static" fixes all sizes.')
+        _check_examples(entry, fixed := FreeDims({}))
+        return fixed
     call = entry.template
     given = dict(zip(entry.positional, call.args, strict=False)) | call.kwargs
     if isinstance(dynamic_shapes, (list, tuple)) and len(dynamic_shapes) == len(given):

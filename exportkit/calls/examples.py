@@ -51,6 +51,7 @@ class BoundMethod:
     extra_keywords: list[str]  # the arguments that go to `**kwargs`
     devices: list[torch.device]  # where the user had the first example's tensors
     zeros: dict[str, str] = dataclasses.field(default_factory=dict)  # see `Signature.zeros`
+    select: Callable[[Any], Any] = lambda result: result  # the part of the model's result that is exported
 
     @functools.cached_property
     def places(self) -> list[tuple[tuple[Any, ...], TreeSpec]]:

@@ -270,7 +270,7 @@ def with_formulas(spec: TreeSpec, formulas: Iterator[conditions.Expr | None]) ->
     return dataclasses.replace(spec, children=tuple(with_formulas(child, formulas) for child in spec.children))
 
 
-def unique_names(paths: list[str], taken: set[str]) -> list[str]:
+def unique_names(paths: Iterable[str], taken: set[str]) -> list[str]:
     """Distinct ASCII identifiers for dotted paths."""
     names = []
     for path in paths:

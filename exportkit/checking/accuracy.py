@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 from exportkit._infra.console import log
 from exportkit.checking import jumps, precise, relative_error
 from exportkit.checking.compare import Comparison, coarsest, compare, difference, is_equal, is_inexact
+from exportkit.checking.options import INTEGER_PRECISIONS
 from exportkit.checking.precise import Target, within
 from exportkit.checking.probe import Probe
 from exportkit.checking.scales import noise_level, real, typical
@@ -20,7 +22,7 @@ from exportkit.checking.segments import CUTS, Finding, Segments
 from exportkit.graph.program import Program, graphs_in, operator_name
 from exportkit.reporting.report import Status
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "int4": torch.int8}
 _OTHER_DEVICE = 4  # another device may err this many times as much as the one that was checked
 
 
@@ -57,11 +59,18 @@ class Accuracy(ABC):
         """For a stored probe on which a file gave `got`: how far each element may be off on any device."""
 
 
-def policy(precision: str | None, tolerance: tuple[float, float] | None, lowered: Callable[[], Program]) -> Accuracy:
-    """`lowered` gives the program in that precision."""
+def policy(
+    precision: str | None,
+    tolerance: tuple[float, float] | None,
+    lowered: Callable[[], Program],
+    budget: Budget | None = None,
+) -> Accuracy:
+    """`lowered` gives the program in that precision, and `budget` is for an integer one."""
     if tolerance:
-        return FixedTolerance(*tolerance, needs_float_check=precision == "int8")
-    return Budget() if precision == "int8" else Elementwise(DTYPES.get(precision or ""), lowered if precision else None)
+        return FixedTolerance(*tolerance, needs_float_check=precision in INTEGER_PRECISIONS)
+    if precision in INTEGER_PRECISIONS:
+        return budget or Budget()
+    return Elementwise(DTYPES.get(precision or ""), lowered if precision else None)
 
 
 @dataclass
@@ -83,11 +92,23 @@ class FixedTolerance(Accuracy):
         return Verdict.of(compare(got, want, probe.names, list(map(self.allowed, want)), each_alone=True))
 
 
+@dataclass
 class Budget(Accuracy):
-    """The policy for int8: each output must be near on the whole, row by row and channel by channel."""
+    """The policy for integer precisions: each output must be near on the whole, row by row and channel by channel."""
 
+    limit: float = relative_error.LIMIT
+    has_own_data: bool = False  # the file was made for that, and made-up inputs may be unlike it
     needs_float_check = True
-    failure, advice = "is not accurate enough in int8", "calibrate on more real examples, or leave precision unset."
+    failure, advice = "is not accurate enough in integers", "calibrate on more real data, or leave precision unset."
+
+    @property
+    def local_limit(self) -> float:
+        """A tighter budget leaves it as it is, and the widest, under which a metric decides, has none."""
+        return math.inf if self.limit >= 1 else relative_error.LOCAL_LIMIT * max(1, self.limit / relative_error.LIMIT)
+
+    def share_used(self, got: Tensor, target: Target) -> float:
+        whole = relative_error.error_of(got, target.want) / self.limit
+        return max(whole, min(relative_error.local_error(got, target), 1e30) / self.local_limit)
 
     def binds(self, probe: Probe) -> bool:
         return not probe.out_of_distribution  # values beyond the calibrated ranges saturate
@@ -103,17 +124,20 @@ class Budget(Accuracy):
     def judge(self, probe: Probe, got: Sequence[Tensor], segments: Segments | None = None) -> Verdict:
         if not (metadata := compare(got, probe.steady(probe.want), probe.names, [0.0] * len(got))).comparable:
             return Verdict.of(metadata)
-        worst = 0.0
+        worst, detail = 0.0, ""
         for g, target, name in zip(got, probe.targets, probe.names, strict=True):
             worst = max(worst, error := relative_error.error_of(g, target.want))
-            if error > relative_error.LIMIT:
-                detail = f"`{name}` has a relative L2 error of {error:.3f}, and the budget is {relative_error.LIMIT}"
+            if error > self.limit:
+                detail = f"`{name}` has a relative L2 error of {error:.3f}, and the budget is {self.limit}"
+            elif (local := relative_error.local_error(g, target)) > self.local_limit:
+                detail = (
+                    f"`{name}` is off by {local:.3f} of its channels' spread, and the budget is {self.local_limit:.3g}"
+                )
+            if detail and self.has_own_data and not probe.is_example:
+                return Verdict("not run", f"it is unlike your data: {detail}")
+            if detail:
                 return Verdict("failed", detail, min(error, 1e30))
-            if (local := relative_error.local_error(g, target)) > relative_error.LOCAL_LIMIT:
-                limit = relative_error.LOCAL_LIMIT
-                detail = f"`{name}` is off by {local:.3f} of its channels' spread, and the budget is {limit}"
-                return Verdict("failed", detail, error)
-        return Verdict("passed", "within the budget of int8", worst)
+        return Verdict("passed", "within the budget", worst)
 
 
 def _seen_errors(got: Tensor, target: Target) -> Tensor:

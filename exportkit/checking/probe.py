@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from exportkit._infra.console import log
+from exportkit._infra.source_lines import line_of_error
+from exportkit.calls import trees
 from exportkit.calls.examples import BoundMethod
 from exportkit.calls.results import flat_outputs
 from exportkit.calls.signature import Signature, TensorSpec
@@ -24,6 +26,8 @@ from exportkit.checking.scales import Scale, real
 from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.redirect import HOST
 from exportkit.eager.view import View
+from exportkit.errors import ExportError, InputError, brief
+from exportkit.extension.registry import can_rebuild
 from exportkit.graph import interpreter
 from exportkit.graph.program import Program
 
@@ -65,6 +69,20 @@ class Probe:
                 outcome = call(self.entry, tensors)
                 outputs += flat_outputs(outcome.result, outcome.arguments, self.signature)
         return outputs
+
+    def on_data(self, name: str, tensors: Tensors) -> Probe:
+        """A probe of the same method on the user's own data, with the model's answer."""
+        probe = dataclasses.replace(self, name=name, calls=[tensors], want=[])
+        try:
+            probe.want = probe.ask_model()
+        except ExportError:
+            raise
+        except Exception as error:
+            raise InputError(f"The model itself fails on {name}: {brief(error)}", line_of_error(error)) from error
+        return probe
+
+    def as_result(self, outputs: Sequence[Tensor]) -> Any:
+        return trees.builder(self.signature.result, can_rebuild)(iter(outputs), self.calls[0])
 
     def first_inputs(self, program: Program) -> Tensors:
         """What the method's graph takes in the first call."""

@@ -27,6 +27,7 @@ from exportkit.shapes.constraints import ValidSizes
 from exportkit.shapes.search import sizes_of
 
 Tensors = list[torch.Tensor]
+Ranges = Mapping[str, tuple[float | None, float | None]]  # of inputs, by name
 _MAX_GUARD_PROBES = 12
 _TOO_LARGE = "too costly beside the example; add an example of that size to check it"
 _STYLE_NAMES: dict[Style, str] = {
@@ -51,8 +52,22 @@ class Plan:
     dropped: list[Check] = field(default_factory=list)
 
 
+def _within(tensor: torch.Tensor, ends: tuple[float | None, float | None]) -> torch.Tensor:
+    """Values beyond an end are mirrored at it, so that they stay varied."""
+    low, high = ends
+    if ends == (None, None) or tensor.dtype == torch.bool or tensor.is_complex():
+        return tensor
+    wide = tensor.double()
+    wide = wide if low is None else low + (wide - low).abs()
+    wide = wide if high is None else high - (high - wide).abs()
+    return wide.clamp(low, high).to(tensor.dtype)
+
+
 class _Planner:
-    def __init__(self, plan: Plan, view: View, entry: BoundMethod, program: Program, valid: ValidSizes) -> None:
+    def __init__(
+        self, plan: Plan, view: View, entry: BoundMethod, program: Program, valid: ValidSizes, ranges: Ranges
+    ) -> None:
+        self.ranges = [ranges.get(port.name, (None, None)) for port in program.methods[entry.name].signature.inputs]
         self.plan, self.view, self.entry, self.program, self.valid = plan, view, entry, program, valid
         self.method = method = program.methods[entry.name]
         self.prefix = "" if entry.name == "forward" else f"{entry.name}: "
@@ -107,7 +122,8 @@ class _Planner:
     ) -> Iterator[tuple[list[Tensors], bool]]:
         styles: list[Style] = [style, "in range"] if fall_back else [style]
         for one in styles:
-            yield [self.maker.make(sizes, one, next(self.seeds)) for sizes in sequence], True
+            made = (self.maker.make(sizes, one, next(self.seeds)) for sizes in sequence)
+            yield [list(map(_within, tensors, self.ranges)) for tensors in made], True
         if fall_back:
             yield [search.resized(self.example, sizes) for sizes in sequence], False
 
@@ -211,11 +227,16 @@ class _Planner:
 
 
 def plan(
-    view: View, entries: Sequence[BoundMethod], program: Program, valid: Mapping[str, ValidSizes], is_stateful: bool
+    view: View,
+    entries: Sequence[BoundMethod],
+    program: Program,
+    valid: Mapping[str, ValidSizes],
+    is_stateful: bool,
+    ranges: Ranges,
 ) -> Plan:
     progress("running the model on probes")
     made = Plan()
     for entry in entries:
-        _Planner(made, view, entry, program, valid[entry.name]).run(is_stateful)
+        _Planner(made, view, entry, program, valid[entry.name], ranges).run(is_stateful)
         share_scales([probe for probe in made.probes if probe.entry is entry])
     return made

@@ -63,8 +63,3 @@ def local_error(got: Tensor, target: Target) -> float:
         chance = (1 + 0.1 * math.log2(len(channels))) * (1 + 3 * channels.shape[1] ** -0.5)
         error = max(error, channels.mean(1).max().sqrt().item() / chance)
     return error
-
-
-def share_used(got: Tensor, target: Target) -> float:
-    """Of int8's budget."""
-    return max(error_of(got, target.want) / LIMIT, local_error(got, target) / LOCAL_LIMIT)

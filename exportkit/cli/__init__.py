@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -11,21 +12,32 @@ import typer
 
 import exportkit
 from exportkit._infra import console
+from exportkit._infra.paths import as_path
 from exportkit.cli.options import (
     AllowPickle,
+    AtLeast,
+    Data,
     Devices,
     Examples,
     Init,
     Inputs,
+    Metric,
     Model,
     Modes,
+    Outputs,
+    Ranges,
     ReportFile,
+    Strict,
     Weights,
     WeightsIgnore,
     WeightsKey,
     assignments,
     build_model,
     example_calls,
+    names,
+    pairs,
+    precision_options,
+    verify_options,
 )
 from exportkit.errors import ExportError, InputError
 from exportkit.extension.registry import DEFAULT_BACKEND
@@ -69,6 +81,16 @@ def _check_side_outputs(path: Path, report: Path | None, log: Path | None) -> No
         )
 
 
+@contextmanager
+def _saving_a_failure(report: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except exportkit.VerifyError as error:
+        if report and error.report:
+            error.report.save(report)
+        raise
+
+
 @app.command()
 def export(
     model: Model,
@@ -88,49 +110,77 @@ def export(
     allow_pickle: AllowPickle = False,
     modes: Modes = None,
     method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
-    precision: Annotated[str | None, typer.Option(help="fp32, fp16, bf16 or int8. Default: the model's.")] = None,
+    outputs: Outputs = None,
+    input_name: Annotated[list[str] | None, typer.Option(help="The next input's name, or OLD=NEW.")] = None,
+    output_name: Annotated[list[str] | None, typer.Option(help="The next output's name, or OLD=NEW.")] = None,
+    metadata: Annotated[list[str] | None, typer.Option(help="KEY=TEXT, for the manifest and the file.")] = None,
+    static: Annotated[bool, typer.Option("--static", help="Fix every size to the example's.")] = False,
+    layout: Annotated[str | None, typer.Option(help="triton or huggingface. --out is then a folder.")] = None,
+    precision: Annotated[str | None, typer.Option(help="fp32, fp16, bf16, int8 or int4. Default: the model's.")] = None,
+    activations: Annotated[str | None, typer.Option(help="For int8: static (the default), dynamic or none.")] = None,
+    calibration: Annotated[str | None, typer.Option(help="Calls to calibrate on, given as for --data.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="A submodule that is not quantised, by name or glob.")] = None,
+    budget: Annotated[float | None, typer.Option(help="The relative error that quantising may cause.")] = None,
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE, one of the backend's own options.")] = None,
     verify: Annotated[bool, typer.Option(help="Check the file against the model.")] = True,
     devices: Devices = None,
+    data: Data = None,
+    metric: Metric = None,
+    at_least: AtLeast = None,
+    ranges: Ranges = None,
+    strict: Strict = False,
     report: ReportFile = None,
     log: Annotated[Path | None, typer.Option(help="Write torch's warnings and graph dumps to this file.")] = None,
 ) -> None:
     """Export a model, and check the file against it."""
+    from exportkit.artifact import layouts
     from exportkit.extension.backend import options_from
     from exportkit.extension.registry import find_backend
 
-    chosen = None if backend == "auto" else find_backend(backend, out)
-    path = out or Path("model" + (chosen.suffix if chosen else ""))
+    chosen = None if backend == "auto" else find_backend(backend, None if layout else out)
+    path = out or Path("model" + (chosen.suffix if chosen and not layout else ""))
+    if layout and not chosen:
+        raise InputError("--layout needs one backend, so it cannot be used with auto.")
+    if chosen:
+        layouts.check(layout, chosen)
+    gate = {"data": data, "metric": metric, "at_least": at_least, "strict": strict}
+    checks = verify_options(ranges, devices=devices, layers=report is not None, **gate)
+    if not verify and (ranges or any(gate.values())):
+        raise InputError("--no-verify turns off the check that --data, --metric, --range and --strict belong to.")
+    rounding = precision_options(precision, activations=activations, data=calibration, keep=keep, budget=budget)
     _check_side_outputs(path, report, log)
     with console.debug_log(log) if log else nullcontext(), console.showing_progress():
         if option and not chosen:
             raise InputError("--option belongs to one backend, so it cannot be used with auto.")
         options = options_from(chosen, assignments(option)) if chosen else None
         examples, shapes = example_calls(inputs, example_files)
+        if static and shapes:
+            raise InputError("--static fixes every size, and an input names a free one.")
         built = build_model(
             model, init, weights, key=weights_key, ignore=weights_ignore or (), allow_pickle=allow_pickle
         )
-        try:
+        with _saving_a_failure(report):
             artifact = exportkit.export(
                 built,
                 backend=chosen or "auto",
-                path=path,
+                path=None if layout else path,
                 examples=None if method else examples,
                 methods={method: examples or [()]} if method else None,
-                dynamic_shapes=shapes,
+                dynamic_shapes="static" if static else shapes,
                 modes=modes,
-                precision=precision,
-                verify=verify and exportkit.Verify(devices, layers=report is not None),
+                outputs=outputs or None,
+                input_names=names(input_name),
+                output_names=names(output_name),
+                metadata=pairs(metadata, "KEY=TEXT"),
+                precision=rounding,
+                verify=verify and checks,
                 options=options,
             )
-        except exportkit.VerifyError as error:
-            if report and error.report:
-                error.report.save(report)
-            raise
+        folder = path / artifact.save(path, layout).path.parent.relative_to(as_path(path)) if layout else path.parent
     print(artifact.report)
     for name, file in artifact.manifest.files.items():
-        print(f"  wrote    {(out or Path()).parent / name} ({_size(file.size)})")
-    print(f"  wrote    {(out or Path()).parent / artifact.path.name}.json (the manifest)")
+        print(f"  wrote    {folder / name} ({_size(file.size)})")
+    print(f"  wrote    {folder / artifact.path.name}.json (the manifest)")
     if report:
         artifact.report.save(report)
 
@@ -142,7 +192,8 @@ def bench(
     example_files: Examples = None,
     backends: Annotated[list[str] | None, typer.Option("--backend", "-b", help="Default: every usable one.")] = None,
     precisions: Annotated[
-        list[str] | None, typer.Option("--precision", help="fp32, fp16, bf16 or int8, to try beside the model's own.")
+        list[str] | None,
+        typer.Option("--precision", help="fp32, fp16, bf16, int8 or int4, to try beside the model's own."),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Default: the first GPU, else the CPU.")] = None,
     init: Init = None,
@@ -192,10 +243,11 @@ def inspect(
     report: ReportFile = None,
 ) -> None:
     """Show an artifact's inputs, valid shapes, versions and checks."""
+    from exportkit.artifact.layouts import native_file
     from exportkit.artifact.manifest import manifest_path, read_manifest
     from exportkit.artifact.store import finish_pending
 
-    file = file.absolute().with_suffix("") if file.suffix == ".json" else file.absolute()
+    file = native_file(file.absolute().with_suffix("") if file.suffix == ".json" else file.absolute())
     finish_pending(file)
     if not (file.name and manifest_path(file).exists()):
         raise InputError(f"{file} has no manifest ({file.name}.json)." if file.is_file() else f"{file} is not a file.")
@@ -219,13 +271,32 @@ def verify(
     file: Path,
     devices: Devices = None,
     model: Annotated[str | None, typer.Option(help="Compare with this model in place of the stored answers.")] = None,
+    against: Annotated[Path | None, typer.Option(help="Compare with this earlier file.")] = None,
     init: Init = None,
     weights: Weights = None,
+    weights_key: WeightsKey = None,
+    weights_ignore: WeightsIgnore = None,
+    allow_pickle: AllowPickle = False,
+    inputs: Inputs = None,
+    example_files: Examples = None,
+    outputs: Outputs = None,
+    data: Data = None,
+    metric: Metric = None,
+    at_least: AtLeast = None,
+    ranges: Ranges = None,
+    strict: Strict = False,
     report: ReportFile = None,
 ) -> None:
-    """Check an artifact again on this machine's devices."""
-    with console.showing_progress():
-        result = exportkit.verify(file, model and build_model(model, init, weights), options=exportkit.Verify(devices))
+    """Check an artifact again here, or any tool's file against the model or an earlier file."""
+    if model and against:
+        raise InputError("Give either --model or --against, not both.")
+    _check_side_outputs(file, report, None)
+    options = verify_options(ranges, devices=devices, data=data, metric=metric, at_least=at_least, strict=strict)
+    loading = {"key": weights_key, "ignore": weights_ignore or (), "allow_pickle": allow_pickle}
+    with console.showing_progress(), _saving_a_failure(report):
+        examples = example_calls(inputs, example_files)[0]
+        reference = build_model(model, init, weights, **loading) if model else against
+        result = exportkit.verify(file, reference, examples=examples, outputs=outputs or None, options=options)
     print(result)
     if report:
         result.save(report)

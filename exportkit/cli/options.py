@@ -11,7 +11,7 @@ import typer
 import exportkit
 from exportkit._infra import console
 from exportkit.errors import InputError
-from exportkit.tools import input_specs, model_specs
+from exportkit.tools import input_specs, model_specs, settings
 
 Model = Annotated[
     str,
@@ -42,6 +42,46 @@ Modes = Annotated[
     typer.Option(help="For an eval model with parts in train mode: eval turns them off, keep leaves them on."),
 ]
 ReportFile = Annotated[Path | None, typer.Option("--report", help="Also save the report, as .html or .json.")]
+Outputs = Annotated[
+    list[str] | None, typer.Option("--keep-output", help="A part of the result that the file has: logits, or 0.boxes.")
+]
+Data = Annotated[
+    str | None,
+    typer.Option(help="Calls to check on: a folder or a quoted glob of tensor files, or file.py:function."),
+]
+Metric = Annotated[str | None, typer.Option(help="top1, cosine or file.py:function. It needs --at-least.")]
+AtLeast = Annotated[float | None, typer.Option(help="The least mean of the metric that passes.")]
+Ranges = Annotated[
+    list[str] | None, typer.Option("--range", help="NAME=LOW..HIGH for an input or an output; one end may be left out.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="A check that could not be run fails.")]
+
+
+def pairs(texts: list[str] | None, form: str) -> dict[str, str]:
+    for text in (text for text in texts or () if "=" not in text):
+        raise InputError(f"{text!r} is not of the form {form}.")
+    return {key.strip(): value for key, _, value in (text.partition("=") for text in texts or ())}
+
+
+def names(texts: list[str] | None) -> list[str] | dict[str, str] | None:
+    return pairs(texts, "OLD=NEW") if any("=" in text for text in texts or ()) else texts or None
+
+
+def _range(text: str) -> tuple[float | None, float | None]:
+    try:
+        low, high = (float(end) if end.strip() else None for end in text.split(".."))
+    except ValueError:
+        raise InputError(f"{text!r} is not a range.", fix="write 0..1, 0.. or ..1.") from None
+    return low, high
+
+
+def verify_options(ranges: list[str] | None, **table: Any) -> exportkit.Verify:
+    ends = {name: _range(text) for name, text in pairs(ranges, "NAME=LOW..HIGH").items()}
+    return settings.verify_from({"ranges": ends or None, **table})
+
+
+def precision_options(precision: str | None, **table: Any) -> Any:
+    return settings.precision_from(precision, {key: value for key, value in table.items() if value not in (None, [])})
 
 
 def assignments(texts: list[str] | None) -> dict[str, Any]:

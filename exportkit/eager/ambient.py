@@ -14,6 +14,7 @@ from typing import Any
 from exportkit._infra.source_lines import is_users
 
 MISSING: Any = object()
+UNSET: Any = object()  # in a variable that is handed around, but never used
 _Memoised = type(functools.cache(len))
 
 

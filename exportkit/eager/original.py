@@ -64,7 +64,7 @@ def run_original(model: nn.Module, entry: BoundMethod, tensors: Sequence[torch.T
             arguments = Arguments(named := entry.filled(entry.placed(tensors, device)))
             with callers_default(device):
                 result = entry.invoke(wrappers.find_method(model, entry.attribute), named)
-            return detached(Outcome(result, arguments))
+            return detached(Outcome(entry.select(result), arguments))
     finally:
         before.restore()
         for module, training in modes:

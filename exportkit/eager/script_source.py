@@ -13,6 +13,7 @@ import torch
 
 from exportkit import _torch
 from exportkit.calls.trees import as_tensor
+from exportkit.eager.ambient import UNSET
 from exportkit.errors import PrepareError
 
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool"
@@ -55,7 +56,7 @@ _ALWAYS = {
     **dict.fromkeys(["IntImplicit", "FloatImplicit", "ScalarImplicit"], "number({0})"),
     **{"dim": "{0}.ndim", "numel": "{0}.numel()", "shape": "list({0}.shape)", "device": "{0}.device"},
     **{"dtype": "dtypes.index({0}.dtype)", "tensor": "tensor({all})", "as_tensor": "tensor({all})"},
-    **dict.fromkeys(["Uninitialized", "warn", "Print"], "None"),
+    **{"Uninitialized": "unset", "warn": "None", "Print": "None"},
 }
 _NUMBER_RESULTS = ("Int", "Float", "Bool", "IntImplicit", "FloatImplicit", "ScalarImplicit")
 _files = itertools.count()
@@ -217,7 +218,7 @@ def as_function(graph: Any, label: str) -> Callable[..., Any]:
         "table": tuple(writer.table),
         "dtypes": tuple(_CODES["ScalarType"]),
     }
-    scope |= {"math": math, "operator": operator, "as_tensor": as_tensor, "tensor": _tensor}
+    scope |= {"math": math, "operator": operator, "as_tensor": as_tensor, "tensor": _tensor, "unset": UNSET}
     scope["number"] = lambda value: value.item() if isinstance(value, torch.Tensor) else value
     exec(compile(source, file, "exec"), scope)
     return scope["method"]

@@ -261,7 +261,9 @@ class View:
         with self.redirecting(draws), ExitStack() as stack:
             for state in self.optional_state.values():
                 stack.enter_context(state.in_place())
-            return Outcome(entry.invoke(wrappers.find_method(self.model, entry.attribute), named), arguments)
+            return Outcome(
+                entry.select(entry.invoke(wrappers.find_method(self.model, entry.attribute), named)), arguments
+            )
 
     @contextmanager
     def eager(self, seed: int = 0) -> Iterator[None]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
@@ -61,6 +62,14 @@ class Adapter:
 
     def gathered(self, module: nn.Module) -> AbstractContextManager[Any] | None:
         """For a submodule with shards: a collective context in which its own parameters are whole."""
+        return None
+
+    def with_flat_inputs(self, model: nn.Module) -> nn.Module | None:
+        """For a model whose `forward` takes one dict: a module around it that takes the entries as keywords."""
+        return None
+
+    def hub_files(self, model: nn.Module) -> Callable[[Path], object] | None:
+        """A function that writes the model's configuration and tokenizer into a folder, but not its weights."""
         return None
 
     def default_example(self, model: nn.Module) -> Any:

@@ -59,6 +59,10 @@ class Backend(ABC):
     device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
     runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
     constants_follow_device: ClassVar[bool] = False  # there, tensors that `load_placed` cannot reach move all the same
+    embeds_metadata: ClassVar[bool] = False  # `lower` puts the program's into the native file
+    triton: ClassVar[tuple[str, str] | None] = (
+        None  # Triton's backend for the format, and the file name that it expects
+    )
     is_fork_safe: ClassVar[bool] = False  # `lower` starts no thread, so a batch worker may run it once before it forks
 
     @abstractmethod
@@ -95,6 +99,14 @@ class Backend(ABC):
     def recognizes(self, path: Path) -> bool:
         """Whether an existing file is of this format. An export replaces no other file, except its own predecessor."""
         return False
+
+    def port_names(self, path: Path) -> tuple[list[str], list[str]] | None:
+        """Those of the inputs and outputs of anyone's file, if the format has any."""
+        return None
+
+    def inner_values(self, path: Path, inputs: Sequence[torch.Tensor]) -> Sequence[tuple[str, torch.Tensor]]:
+        """In order, what each submodule gives in anyone's file, as far as the file's names tell."""
+        return ()
 
     def missing(self) -> str | None:
         """What to install before the backend can be used here, if anything."""

@@ -37,7 +37,7 @@ def device_named(device: Any, backend: Backend) -> Device:
     if isinstance(device, str) and device in backend.own_devices():
         return OwnDevice(device)
     try:
-        return resolve_device(device)
+        return resolve_device("cpu" if device == "CPU" else device)
     except InputError as error:
         error.fix = suggestion(str(device), map(str, devices_of(backend))) if backend.own_devices() else error.fix
         raise

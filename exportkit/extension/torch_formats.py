@@ -6,6 +6,7 @@ import bisect
 import errno
 import functools
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -42,6 +43,11 @@ def operator_notes(program: Program) -> list[str]:
     return [f"the runtime must have {name} registered" for name in sorted(foreign)]
 
 
+def extra_files(program: Program) -> dict[str, str]:
+    """The user's metadata, for one of torch's archives."""
+    return {"metadata.json": json.dumps(program.metadata)} if program.metadata else {}
+
+
 def open_with_operators(read: Callable[[], Opened]) -> Opened:
     """Open a file quietly. A library's operators exist only once it is imported, so that is tried on demand."""
     with _READING, quiet():
@@ -59,6 +65,7 @@ def open_with_operators(read: Callable[[], Opened]) -> Opened:
 def save_archive(save: Callable[[str], object], program: Program, path: Path, suffix: str) -> None:
     """torch names an archive's inner folder after the file, and given a file object, it copies all weights first."""
     size = sum(weight.nbytes for weight in program.used_weights().values()) + _PER_NODE * len(list(program.nodes()))
+    size += sum(map(len, extra_files(program).values()))
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with (neutral := Path(folder, "archive" + suffix)).open("wb") as file:
             # torch aborts the process when a write fails, so the space is tried first.

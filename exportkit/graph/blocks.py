@@ -32,7 +32,7 @@ def pass_in(node: Node, weight: str, value: Node) -> None:
                 replace(step, operand)
             elif weight in weights_inside(step):
                 pass_in(step, weight, operand)
-    node.update_arg(3, [*node.args[3], value])  # type: ignore[misc]
+    node.update_arg(3, [*node.args[3], value])
 
 
 def _only(items: Any, places: Iterable[int]) -> list[Any]:
@@ -50,7 +50,7 @@ def _needed_results(node: Node) -> list[int]:
         if (read := {place for place, own in enumerate(inputs_of(body)[: len(results)]) if own in reached}) <= needed:
             break
         needed |= read
-    return sorted(needed)  # type: ignore[type-var]
+    return sorted(needed)
 
 
 def _narrow(node: Node) -> bool:
@@ -68,7 +68,7 @@ def _narrow(node: Node) -> bool:
         for unused in set(own) - {*_only(own, kept if leading else ()), *_only(own[leading:], used)}:
             part.erase_node(unused)
     for result in list(node.users):
-        result.update_arg(1, kept.index(result.args[1]))  # type: ignore[arg-type]
+        result.update_arg(1, kept.index(result.args[1]))
     node.meta["val"] = _only(node.meta["val"], kept)
     node.update_arg(3, _only(operands, used))
     if node.target is loop:

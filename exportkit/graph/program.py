@@ -66,6 +66,7 @@ class Program:
     state: dict[str, torch.Tensor] = field(default_factory=dict)  # initial values
     # If set, nodes with meta["int8"] are to run in int8, and the tensors around them have a meta["range"].
     int8: Int8Scheme | None = None
+    metadata: dict[str, str] = field(default_factory=dict)  # the user's, for the native file
 
     def graphs(self) -> Iterator[Graph]:
         for method in self.methods.values():

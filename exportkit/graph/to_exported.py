@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Graph, GraphModule, Node
 
 from exportkit import _torch
+from exportkit.calls.trees import unique_names
 from exportkit.graph.edit import arguments, aten, emit, replace, set_argument
 from exportkit.graph.program import Program, branch, current_device, graphs_in, inputs_of, loop, outputs_of
 from exportkit.graph.rounding import spell_out_rounding
@@ -141,8 +142,8 @@ def to_exported_program(program: Program, with_bounds: bool) -> ExportedProgram:
     graph, ports = method.graph, method.signature.inputs
     given, weights = inputs_of(graph), program.used_weights()
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for node, port in zip(given, ports, strict=True):
-            named = graph.placeholder(port.name)
+        for node, name in zip(given, unique_names((port.name for port in ports), set()), strict=True):
+            named = graph.placeholder(name)
             named.meta = node.meta
             replace(node, named)
         for node in inputs_of(graph):

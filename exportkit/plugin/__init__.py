@@ -8,11 +8,13 @@ from exportkit._torch import example_value, expression, retyped, run_fake, schem
 from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.examples import Call
 from exportkit.calls.signature import Signature, TensorSpec
+from exportkit.calls.trees import unique_names
 from exportkit.errors import ArtifactError, InputError, LowerError, NeedsFixedSizes, brief, suggestion
 from exportkit.extension.adapter import Adapter, WrapperKind
 from exportkit.extension.backend import Backend, Lowered, Opening, Runner
 from exportkit.extension.devices import resolve_device
 from exportkit.extension.torch_formats import (
+    extra_files,
     limits_under,
     open_with_operators,
     operator_notes,
@@ -40,7 +42,7 @@ from exportkit.graph.program import (
     operator_name,
     outputs_of,
 )
-from exportkit.graph.quantization import Int8Scheme
+from exportkit.graph.quantization import Int8Scheme, dynamic_product, quantized_weight
 from exportkit.graph.rows import allow_empty_batch
 from exportkit.graph.subprograms import first_failing
 from exportkit.graph.to_exported import owned_weights
@@ -76,8 +78,10 @@ __all__ = [
     "current_device",
     "decompose",
     "describe",
+    "dynamic_product",
     "example_value",
     "expression",
+    "extra_files",
     "first_failing",
     "fold_batch_norm",
     "inputs_of",
@@ -95,6 +99,7 @@ __all__ = [
     "owned_weights",
     "place_weights",
     "progress",
+    "quantized_weight",
     "refusing_new_assumptions",
     "remove_dead_nodes",
     "replace",
@@ -108,6 +113,7 @@ __all__ = [
     "size_oblivious",
     "suggestion",
     "torch_runner",
+    "unique_names",
     "value_of",
     "with_own_symbol",
 ]

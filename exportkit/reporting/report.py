@@ -41,8 +41,8 @@ class Check:
     detail: str = ""
     error: float | None = None  # the largest difference, relative to the output's magnitude
     essential: bool = False  # unless this one passes, the file counts as unchecked
-    # What was run: the file; the model with its wrappers; or only the plain model, which had no answer.
-    kind: Literal["file", "original", "model"] = "file"
+    # What was run: the file; the model with its wrappers; the plain model, which had no answer; the user's gate.
+    kind: Literal["file", "original", "model", "gate"] = "file"
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,8 @@ class Report:
 
     def raise_if_failed(self, subject: str) -> None:
         if failed := next((check for check in self.checks if check.status == "failed"), None):
-            error = VerifyError(f"{subject} is wrong on {failed.device} ({failed.probe}): {failed.detail}.")
+            fault = "fails the check" if failed.kind == "gate" else "is wrong"
+            error = VerifyError(f"{subject} {fault} on {failed.device} ({failed.probe}): {failed.detail}.")
             error.report = self
             raise error
 
@@ -109,9 +110,11 @@ class Report:
         rows += [("changed", note) for note in self.changed]
         for device in self.devices:
             passed = [check for check in self.checks if (check.device, check.status) == (device, "passed")]
-            if passed:
-                worst = max(check.error or 0 for check in passed)
+            if errors := [check.error or 0 for check in passed if check.kind != "gate" or check.error is not None]:
+                worst = max(errors)
                 rows.append(("passed", f"{device}: {len(passed)} checks, largest error {worst:.1e}"))
+        gates = (check for check in self.checks if (check.kind, check.status) == ("gate", "passed") and check.detail)
+        rows += [("passed", f"{check.device}: {check.probe}: {check.detail}") for check in gates]
         unpassed = [check for check in self.checks if check.status != "passed"]
         rows += [(c.status, f"{c.device}: {c.probe}: {c.detail}") for c in unpassed if c.kind != "model"]
         if rejected := sum(check.kind == "model" for check in unpassed):

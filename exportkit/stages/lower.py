@@ -61,6 +61,8 @@ def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files
     notes = notes_of("changed", (note for lowered in results.values() for note in lowered.notes))
     if first.runs_on:
         notes.append(Note("changed", f"runs on {first.runs_on}"))
+    if program.metadata and not backend.embeds_metadata:
+        notes.append(Note("changed", "the metadata is in the manifest only, as this format has no place for it"))
     methods = {}
     for name, method in program.methods.items():
         methods[name] = MethodRecord(natives[name].name, method.signature, limits := results[natives[name]].limits)
@@ -84,5 +86,6 @@ def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files
         state=state.name if state else None,
         device_type=first.device_type,
         runs_on=first.runs_on,
+        metadata=program.metadata,
     )
     return Files(program, backend, options, path, manifest, first.stand_in, notes)

@@ -18,7 +18,7 @@ from exportkit.errors import InputError, brief, suggestion
 MAX_ELEMENTS, MAX_DIMS = 1 << 30, 16
 _DTYPES = "float16 bfloat16 float32 float64 complex64 complex128 bool uint8 int8 int16 int32 int64".split()
 _ALIASES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
-_FILES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
+TENSOR_FILES = (".pt", ".pth", ".npy", ".npz", ".safetensors")
 _NUMBER = r"-?\d{1,15}(?:\.\d{1,15})?"
 _SPEC = re.compile(rf"(?:torch\.)?(\w+)\s*\[(.*)\]\s*(?::\s*({_NUMBER})\s*\.\.\s*({_NUMBER}))?", re.ASCII)
 _HOW = "write a dtype and sizes, such as float32[2,3,224,224], or name a .pt, .npy, .npz or .safetensors file."
@@ -38,7 +38,7 @@ class InputSpec:
 
 def parse(text: str, folder: Path = Path()) -> InputSpec:
     keyword, rest = re.fullmatch(r"\s*(?:([A-Za-z_]\w*)\s*=)?\s*(.*?)\s*", text, re.DOTALL).groups()  # type: ignore[union-attr]
-    if rest.lower().endswith(_FILES):
+    if rest.lower().endswith(TENSOR_FILES):
         return InputSpec(keyword, existing_path(rest, folder))
     if not (match := _SPEC.fullmatch(rest)):
         raise InputError(f"Cannot read the input {text!r}.", fix=_HOW)
@@ -70,7 +70,7 @@ def existing_path(text: str, folder: Path) -> Path:
     raise InputError(f"{path} does not exist.")
 
 
-def _from_file(path: Path) -> Any:
+def from_file(path: Path) -> Any:
     import numpy as np
     import safetensors.torch
     import torch
@@ -115,7 +115,7 @@ def make_call(specs: Sequence[InputSpec]) -> tuple[Any, list[Any] | None]:
     args: list[tuple[Any, Any]] = []
     kwargs: dict[str, tuple[Any, Any]] = {}
     for spec in specs:
-        value = _from_file(spec.file) if spec.file else _random(spec, generator)
+        value = from_file(spec.file) if spec.file else _random(spec, generator)
         batch = {0: torch.export.Dim.AUTO} if spec.shape else {}
         dims = batch | {index: name for index, name in enumerate(spec.dims) if name} or None
         if spec.keyword in kwargs:

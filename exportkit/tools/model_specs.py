@@ -7,7 +7,8 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,22 +71,34 @@ def _module(source: Source) -> Any:
     return module
 
 
-def build(source: Source, init: Mapping[str, Any], pretrained: bool) -> Any:
-    """A library's model comes with its published weights if `pretrained`, which `init` may override."""
-    import torch
-
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
     from exportkit._infra.source_lines import line_of_error
 
     try:
-        if adapter := source.adapter:
-            return _from_adapter(adapter, source, dict(init), pretrained)
-        module = _module(source)
-        if not hasattr(module, first := source.name.partition(".")[0]):
-            public = [name for name in vars(module) if not name.startswith("_")]
-            raise InputError(f"{source.home} has no {first!r}.", fix=suggestion(first, public))
-        found = functools.reduce(getattr, source.name.split("."), module)
-        return found if isinstance(found, torch.nn.Module) else found(**init)
+        yield
     except ExportError:
         raise
     except Exception as error:
         raise InputError(f"Cannot build {source.home}:{source.name}: {brief(error)}", line_of_error(error)) from error
+
+
+def find(source: Source) -> Any:
+    """The object of that name in the user's code."""
+    with _naming(source):
+        module = _module(source)
+        if not hasattr(module, first := source.name.partition(".")[0]):
+            public = [name for name in vars(module) if not name.startswith("_")]
+            raise InputError(f"{source.home} has no {first!r}.", fix=suggestion(first, public))
+        return functools.reduce(getattr, source.name.split("."), module)
+
+
+def build(source: Source, init: Mapping[str, Any], pretrained: bool) -> Any:
+    """A library's model comes with its published weights if `pretrained`, which `init` may override."""
+    import torch
+
+    with _naming(source):
+        if adapter := source.adapter:
+            return _from_adapter(adapter, source, dict(init), pretrained)
+        found = find(source)
+        return found if isinstance(found, torch.nn.Module) else found(**init)

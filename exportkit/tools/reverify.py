@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ import torch
 from exportkit import _torch, pipeline
 from exportkit._infra import console
 from exportkit._infra.paths import PathLike, as_path
-from exportkit.artifact import store, stored_probes
+from exportkit.artifact import layouts, store, stored_probes
 from exportkit.artifact.manifest import Manifest, check_files, manifest_path, read_manifest
 from exportkit.artifact.replica import Replica
 from exportkit.calls import trees
@@ -23,6 +26,7 @@ from exportkit.captured import Captured
 from exportkit.checking.accuracy import policy
 from exportkit.checking.compare import compare
 from exportkit.checking.devices import devices_to_check, is_out_of_memory
+from exportkit.checking.gate import strictly
 from exportkit.checking.options import Verify
 from exportkit.checking.probe import Probe, share_scales
 from exportkit.checking.segments import Segments
@@ -39,6 +43,8 @@ from exportkit.stages.precision import apply_precision
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.stage import Request, prepare
 from exportkit.stages.verify.locate import Lowering
+from exportkit.tools.comparison import compare_with
+from exportkit.tools.references import budget_of
 
 
 def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
@@ -56,13 +62,13 @@ def _made_up_inputs(signature: Signature) -> list[torch.Tensor]:
 class _Live:
     """One probe with the model's answer. The model is captured only if a plain comparison does not settle it."""
 
-    def __init__(self, model: Any, manifest: Manifest, name: str, inputs: list[torch.Tensor]) -> None:
+    def __init__(self, model: Any, manifest: Manifest, name: str, inputs: list[torch.Tensor], outputs: Any) -> None:
         self._manifest, signature = manifest, manifest.methods[name].signature
         named = trees.builder(signature.arguments, can_rebuild)(iter(inputs), inputs)
         leading = [named.pop(key) for key in signature.positional[: _leading(signature.positional, named)]]
         calls: Any = {"examples": [Call(*leading, **named)]}
         request = Request(model, **calls if name == "forward" else {"methods": {name: calls["examples"]}})
-        request.modes = manifest.modes
+        request.modes, request.outputs = manifest.modes, outputs if name == next(iter(manifest.methods)) else None
         numbers = {path for path, spec in trees.walk(signature.arguments) if spec.kind == "number"}
         prepared = prepare(request, Ranks(False), numbers)
         assert prepared is not None
@@ -72,7 +78,8 @@ class _Live:
         try:
             draws = probe.ask_model(), probe.ask_model(seed=1)
         except OtherStructure as error:
-            raise VerifyError(f"The file was not exported from this model: {error}.") from None
+            fix = "if it keeps only a part of the result, pass the same `outputs`."
+            raise VerifyError(f"The file was not exported from this model: {error}.", fix=fix) from None
         probe.want, probe.random = draws[0], [not compare([a], [b]).agrees for a, b in zip(*draws, strict=True)]
 
     @functools.cached_property
@@ -82,7 +89,7 @@ class _Live:
     def check(self, replica: Replica, backend: Backend, options: Verify, number: int) -> Check:
         @functools.cache
         def lowered() -> Program:
-            program, probes = self._captured.on_host(), lambda: self._captured.plan.probes
+            program, probes = self._captured.on_host(), lambda: self._captured.plan().probes
             return apply_precision(program, probes, self._manifest.precision, backend)[0]
 
         replica.reset()
@@ -91,7 +98,7 @@ class _Live:
         segments = Segments(
             lowered, Lowering(backend, checked_options(backend, None), device_named(replica.label, backend)).open
         )
-        accuracy = policy(self._manifest.precision, options.tolerance, lowered)
+        accuracy = policy(self._manifest.precision, options.tolerance, lowered, budget_of(self._manifest))
         verdict = accuracy.judge(self.probe, self.probe.steady(got), segments)
         name = f"{self.probe.name}: probe {number}"
         return Check(name, replica.label, verdict.status, verdict.detail, verdict.error)
@@ -101,17 +108,47 @@ def _leading(positional: list[str], named: dict[str, Any]) -> int:
     return next((index for index, name in enumerate(positional) if name not in named), len(positional))
 
 
-def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) -> Report:
-    """Check an artifact on every device here, against its stored probes or against `model`.
+def verify(
+    path: PathLike,
+    model: Any = None,
+    *,
+    examples: Sequence[Any] | None = None,
+    outputs: Any = None,
+    options: Verify | None = None,
+) -> Report:
+    """Check a file on every device here: against its stored probes, against `model`, or against an earlier file.
 
     Raises ArtifactError for a missing, truncated or altered file, and VerifyError for a wrong answer.
+
+    Args:
+        path: An artifact, or any tool's file.
+        model: The model, or the path of another file.
+        examples: Calls to check on. A file without a manifest needs them, or `Verify(data=)`.
+        outputs: As for `export`: the part of the model's result that the file has.
+        options: The devices, the tolerance, and your own gate.
     """
-    file, options = as_path(path), options or Verify()
+    file, options = layouts.native_file(as_path(path)), options or Verify()
     if not isinstance(options, Verify):
         raise InputError(f"`options` must be an exportkit.Verify, not {type(options).__name__}.")
     store.finish_pending(file)
-    if not (file.name and manifest_path(file).exists()):
-        raise ArtifactError(f"{file} has no manifest ({file.name}.json), so there is nothing to check it against.")
+    has_manifest = bool(file.name) and manifest_path(file).exists()
+    if model is None and not has_manifest:
+        message = f"{file} has no manifest ({file.name}.json), so there is nothing to check it against."
+        raise ArtifactError(message, fix="name the model or an earlier file, and give examples.")
+    is_own_gate = examples is not None or options.data is not None or options.metric is not None or options.ranges
+    if model is None and is_own_gate:
+        raise InputError("Examples, data, ranges and a metric need the model, or an earlier file, to compare with.")
+    with console.showing_progress():
+        if is_own_gate or not has_manifest or isinstance(model, (str, os.PathLike)):
+            report = compare_with(file, model, examples, outputs, options)
+        else:
+            report = _check_again(file, model, outputs, options)
+    report.checks = strictly(report.checks) if options.strict else report.checks
+    report.raise_if_failed(file.name)
+    return report
+
+
+def _check_again(file: Path, model: Any, outputs: Any, options: Verify) -> Report:
     manifest = read_manifest(file)
     check_files(file.parent, manifest)
     backend, report = find_backend(manifest.backend), dataclasses.replace(manifest.report, checks=[], layers=[])
@@ -123,7 +160,7 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
         ]
 
     with console.quiet(), host_by_default(), inference(HOST), plain_kernels():
-        live = [_Live(model, manifest, *call) for call in calls if model is not None]
+        live = [_Live(model, manifest, *call, outputs) for call in calls if model is not None]
         for name in {one.probe.name for one in live}:
             share_scales([one.probe for one in live if one.probe.name == name])
         devices, report.checks = devices_to_check(options, backend, manifest.device_type, manifest.runs_on)
@@ -143,5 +180,4 @@ def verify(path: PathLike, model: Any = None, *, options: Verify | None = None) 
             report.checks.append(
                 Check(method, "all", "not run", "no probes are stored; pass the model", essential=True)
             )
-    report.raise_if_failed(file.name)
     return report

@@ -1,26 +1,30 @@
-"""The quantisers that a model brings along, as Q/DQ pairs. Its quantised weights are stored as integers."""
+"""Integer weights, and the quantisers that a model brings along, as Q/DQ pairs."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import onnx
 import torch
 
 from exportkit_onnx.builder import Builder, Value
+from exportkit_onnx.opsets import check_node
 from exportkit_onnx.registry import emits
 
-KEPT_ON_CONSTANTS = ("fake_quantize_per_", "dequantize_per_")  # folding these would store floats
+KEPT_ON_CONSTANTS = ("fake_quantize_per_", "dequantize_per_", "quantized_weight")  # folding these would store floats
 
 
 def _grid(g: Builder, scale: Any, zero_point: Any, dtype: torch.dtype) -> tuple[Value, Value] | None:
     """As constants, which a runtime needs to choose its integer kernels."""
-    given = [value.const if isinstance(value, Value) else torch.tensor(value or 0) for value in (scale, zero_point)]
-    if any(value is None for value in given) or dtype not in (torch.int8, torch.uint8) or given[1].is_floating_point():  # type: ignore[union-attr]
+    given: Any = [
+        value.const if isinstance(value, Value) else torch.tensor(value or 0) for value in (scale, zero_point)
+    ]
+    if any(value is None for value in given) or dtype not in (torch.int8, torch.uint8) or given[1].is_floating_point():
         return None
-    shape = () if given[0].numel() == 1 else given[0].shape  # type: ignore[union-attr]
-    return g.constant(given[0].float().reshape(shape)), g.constant(
-        given[1].to(dtype).expand(given[0].shape).reshape(shape)
-    )  # type: ignore[union-attr]
+    scales, points = given[0].float(), given[1].to(dtype).expand(given[0].shape)
+    shape = () if scales.numel() == 1 else scales.shape
+    return g.constant(scales.reshape(shape)), g.constant(points.reshape(shape))
 
 
 def _quantized(g: Builder, x: Value, grid: tuple[Value, Value], axis: int, lowest: int, highest: int) -> Value:
@@ -74,3 +78,35 @@ def dequantize(g: Builder, steps: Value, scale: Any, zero_point: Any, axis: int,
 emits("quantized_decomposed::dequantize_per_tensor")(
     lambda g, steps, scale, zero_point, *_: dequantize(g, steps, scale, zero_point, 0)
 )
+
+
+def _nibbles(values: torch.Tensor) -> torch.Tensor:
+    """Two to a byte along the last dim, the first in the low half."""
+    pairs = torch.nn.functional.pad(values, (0, values.shape[-1] % 2)).to(torch.uint8).unflatten(-1, (-1, 2)) & 15
+    return pairs[..., 0] | pairs[..., 1] << 4
+
+
+@emits("exportkit::quantized_weight")
+def weight(g: Builder, steps: Any, scales: Any, bits: int, block: int) -> Value:
+    if not block:  # a runtime folds this as it loads the file
+        return g.Cast(steps, to=onnx.TensorProto.FLOAT, dtype=torch.float32) * scales
+    check_node("DequantizeLinear", 2, {"block_size": block}, g.opset)
+    if g.dialect.whole_blocks and (missing := -(rows := steps.shape[0]) % block):
+        padded = g.constant(torch.nn.functional.pad(steps.const, (0, 0, 0, missing)))
+        return g.Slice(weight(g, padded, scales, bits, block), [0], [rows], [0])
+    if bits == 4:
+        packed = _nibbles(steps.const.flatten())
+        packed.header = {"dims": steps.shape, "data_type": onnx.TensorProto.INT4}  # type: ignore[attr-defined]
+        steps = g.constant(packed, name=f"{steps.name}.int4")
+    (name,) = g.node("DequantizeLinear", [steps, scales], 1, {"axis": 0, "block_size": block})
+    return Value(g, name, torch.float32)
+
+
+@emits("exportkit::dynamic_product")
+def dynamic_product(g: Builder, x: Value, steps: Value, scales: Value) -> Value:
+    """In the pattern that onnxruntime fuses into one kernel."""
+    kinds = torch.uint8, torch.float32, torch.uint8
+    rounded, scale, zero_point = map(functools.partial(Value, g), g.node("DynamicQuantizeLinear", [x], 3, {}), kinds)
+    zeros = g.constant(torch.zeros(scales.shape, dtype=torch.int8))
+    (product,) = g.node("MatMulInteger", [rounded, steps, zero_point, zeros], 1, {})
+    return Value(g, product, torch.int32).to(torch.float32) * (scale * scales)

@@ -237,3 +237,9 @@ emits("replication_pad1d replication_pad2d replication_pad3d")(lambda g, x, amou
 @emits("pixel_shuffle")
 def pixel_shuffle(g: Builder, x: Value, factor: int) -> Any:
     return g.DepthToSpace(x, blocksize=factor, mode="CRD") if x.ndim == 4 else NotImplemented
+
+
+@emits("broadcast_tensors")
+def broadcast_tensors(g: Builder, tensors: list[Value]) -> list[Value]:
+    shapes = [g.Shape(x) for x in tensors]
+    return [functools.reduce(g.Expand, shapes[:index] + shapes[index + 1 :], x) for index, x in enumerate(tensors)]

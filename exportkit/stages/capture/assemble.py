@@ -58,17 +58,26 @@ def valid_sizes(explorer: ShapeExplorer) -> ValidSizes:
 
 
 def _output_shape(explorer: ShapeExplorer, index: int, names: dict[Axis, str]) -> tuple[int | str | None, ...] | None:
-    shapes = [
-        [
-            size if isinstance(size, int) else names.get(trace.symbols.get(size))  # type: ignore[arg-type]
-            for size in map(_torch.expression, trace.outputs[index].meta["val"].shape)
-        ]
+    found = [
+        (variant, trace, list(map(_torch.expression, trace.outputs[index].meta["val"].shape)))
         for variant in explorer.variants
         for trace in (variant.same_as or variant).tree.leaves()
     ]
-    if len({len(shape) for shape in shapes}) > 1:
+    if len({len(shape) for *_, shape in found}) > 1:
         return None
-    return tuple(dims[0] if len(set(dims)) == 1 else None for dims in zip(*shapes, strict=True))
+
+    def spellings(variant: ShapeVariant, trace: Any, size: Any) -> set[Any]:
+        """A variant that fixes a free dim has its number in the place of its name."""
+        if not isinstance(size, int):
+            return {names.get(trace.symbols.get(size))}
+        known = variant.known_sizes
+        return {size, *(name for axis, name in names.items() if known[axis] == size)}
+
+    def declared(dim: int) -> Any:
+        common = set.intersection(*(spellings(variant, trace, shape[dim]) for variant, trace, shape in found))
+        return min(common, key=lambda size: (not isinstance(size, int), str(size)), default=None)
+
+    return tuple(map(declared, range(len(found[0][2]))))
 
 
 def _signature(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Signature:

@@ -10,7 +10,6 @@ import torch
 from exportkit._infra.console import progress
 from exportkit.calls.dynamic_shapes import FreeDims
 from exportkit.calls.examples import BoundMethod
-from exportkit.calls.signature import Signature
 from exportkit.eager.redirect import HOST
 from exportkit.eager.view import View
 from exportkit.errors import CaptureError, listing
@@ -54,11 +53,6 @@ def capture_program(
     return _capture_on(others[0], view, entries, free, hide_tracing)
 
 
-def _shapes_of(name: str, signature: Signature) -> str:
-    valid = f", valid for {', '.join(signature.valid)}" if signature.valid else ""
-    return f"{name}({listing(signature.inputs)}) -> {listing(signature.outputs)}{valid}"
-
-
 def _capture_on(
     device: torch.device, view: View, entries: Sequence[BoundMethod], free: dict[str, FreeDims], hide_tracing: bool
 ) -> TraceResult:
@@ -95,11 +89,10 @@ def _capture_on(
     is_stateful = any(trace.touched or trace.updates for trace in traces)
     scratch = (touched | weights.paths_of({name for trace in traces for name in trace.updates})) - carried_paths
     program = Program(methods, weights.tensors, carried)
-    shapes = notes_of("shapes", (_shapes_of(name, method.signature) for name, method in methods.items()))
     return TraceResult(
         program,
         valid,
-        shapes + notes_of("changed", notes),
+        notes_of("changed", notes),
         autocast,
         is_stateful,
         scratch,

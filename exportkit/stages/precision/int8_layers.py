@@ -59,7 +59,7 @@ def linear_parts(node: Node) -> tuple[Node, Node, Node | None] | None:
     return (x, weight, bias) if weight.op == "get_attr" and weight.meta["val"].ndim == 2 else None
 
 
-def _is_convolution(node: Node) -> bool:
+def is_convolution(node: Node) -> bool:
     """With a batch dim, stored weights and constant settings."""
     if _torch.packet(node.target) not in _CONVOLUTIONS:
         return False
@@ -69,12 +69,14 @@ def _is_convolution(node: Node) -> bool:
 
 def channel_dims(graph: Graph) -> dict[Node, int]:
     """For the input of each layer."""
-    dims = {node.args[0]: 1 for node in graph.nodes if _is_convolution(node)}
+    dims = {node.args[0]: 1 for node in graph.nodes if is_convolution(node)}
     return dims | {parts[0]: -1 for parts in map(linear_parts, graph.nodes) if parts}
 
 
 class Layer(ABC):
     """Nodes that run in int8 together or not at all."""
+
+    channel_dim = -1  # of their results
 
     def __init__(self, nodes: list[Node], weights: Mapping[Node, Tensor], scheme: Int8Scheme) -> None:
         self.nodes, self.weights, self.scheme = nodes, weights, scheme
@@ -84,6 +86,16 @@ class Layer(ABC):
         """Multiplications, at the traced sizes."""
         sizes = {node: [_torch.example_value(n) or 1 for n in node.meta["val"].shape] for node in self.nodes}
         return sum(math.prod(sizes[node]) * self.weights[node][0].numel() for node in self.nodes)
+
+    def wider(self) -> Layer | None:
+        """The same with more bits. None is float32."""
+        return None
+
+    @staticmethod
+    def operands(node: Node, args: Any, kwargs: Any) -> tuple[Any, ...]:
+        """The values of a product's `linear_parts`."""
+        given: Any = dict(zip([*node.args, *node.kwargs.values()], [*args, *kwargs.values()], strict=True))
+        return tuple(map(given.get, linear_parts(node) or ()))
 
     @abstractmethod
     def imitate(self, node: Node, args: Any, kwargs: Any) -> Tensor:
@@ -134,10 +146,19 @@ class Linear(Layer):
         }
 
     def imitate(self, node: Node, args: Any, kwargs: Any) -> Tensor:
-        given: Any = dict(zip([*node.args, *node.kwargs.values()], [*args, *kwargs.values()], strict=True))
-        x, _, bias = map(given.get, linear_parts(node) or ())
-        product = rounded(x / self.smoothing, self.bounds, self.scheme) @ self._rounded_weights[node].T
+        x, _, bias = self.operands(node, args, kwargs)
+        product = self._product(node, x / self.smoothing)
         return product if bias is None else product + (bias - self._drifts[node])
+
+    def _product(self, node: Node, x: Tensor) -> Tensor:
+        return rounded(x, self.bounds, self.scheme) @ self._rounded_weights[node].T
+
+    def _emit_product(self, program: Program, node: Node, x: Node, weight: Node) -> Node:
+        x.meta["range"] = self.bounds
+        matrix = add_weight(program, node.graph, f"{weight.target}_smoothed", (self.weights[node] * self.smoothing).T)
+        result = emit(node.graph, node, aten.matmul.default, x, matrix, val=node.meta["val"])
+        result.meta["int8"] = True
+        return result
 
     def mark(self, program: Program) -> None:
         """Each node becomes a plain matrix product of the smoothed input and weight, and a sum."""
@@ -148,12 +169,7 @@ class Linear(Layer):
                 if smoothed is None:
                     factors = add_weight(program, graph, f"{weight.target}_smoothing", 1 / self.smoothing)
                     smoothed = emit(graph, node, aten.mul.Tensor, x, factors, val=x.meta["val"])
-                    smoothed.meta["range"] = self.bounds
-                matrix = add_weight(
-                    program, graph, f"{weight.target}_smoothed", (self.weights[node] * self.smoothing).T
-                )
-                result = emit(graph, node, aten.matmul.default, smoothed, matrix, val=node.meta["val"])
-                result.meta["int8"] = True
+                result = self._emit_product(program, node, smoothed, weight)
                 if bias:
                     bias_correction = add_weight(program, graph, f"{weight.target}_drift", self._drifts[node])
                     # Where it knows the rows, onnxruntime merges a product and a sum into a Gemm, which is not int8.
@@ -172,6 +188,8 @@ class Linear(Layer):
 
 class Convolution(Layer):
     """A convolution that can run in int8."""
+
+    channel_dim = 1
 
     def __init__(self, node: Node, program: Program, scheme: Int8Scheme, seen: Spread) -> None:
         named = arguments(node)
@@ -198,16 +216,25 @@ def ranges_of(spreads: Mapping[Node, Spread]) -> dict[Node, Range]:
     return {node: _range_of(spread.low, spread.high) for node, spread in spreads.items()}
 
 
-def find_layers(program: Program, graph: Graph, spreads: Mapping[Node, Spread], scheme: Int8Scheme) -> list[Layer]:
-    layers: list[Layer] = []
-    dims = channel_dims(graph)
+def products_by_input(program: Program, graph: Graph, spreads: Mapping[Node, Spread]) -> dict[Node, dict[Node, Tensor]]:
+    """Each with its matrix, which has a row for each output."""
     products: dict[Node, dict[Node, Tensor]] = {}
-    for node in (node for node in graph.nodes if node in spreads):
-        if (parts := linear_parts(node)) and parts[0] in spreads:
+    for node in graph.nodes:
+        if node in spreads and (parts := linear_parts(node)) and parts[0] in spreads:
             weight = program.weights[parts[1].target].detach()
             products.setdefault(parts[0], {})[node] = weight if node.target is aten.linear.default else weight.T
-        elif _is_convolution(node) and node.args[0] in spreads and dims[node.args[0]] == 1:
-            layers.append(Convolution(node, program, scheme, spreads[node.args[0]]))
+    return products
+
+
+def find_layers(program: Program, graph: Graph, spreads: Mapping[Node, Spread], scheme: Int8Scheme) -> list[Layer]:
+    dims = channel_dims(graph)
+    convolutions = (
+        node for node in graph.nodes if node in spreads and is_convolution(node) and node.args[0] in spreads
+    )
+    layers: list[Layer] = [
+        Convolution(n, program, scheme, spreads[n.args[0]]) for n in convolutions if dims[n.args[0]] == 1
+    ]
+    products = products_by_input(program, graph, spreads)
     return layers + [Linear(list(weights), weights, scheme, spreads[x]) for x, weights in products.items()]
 
 

@@ -18,6 +18,7 @@ from exportkit._infra.source_lines import line_of_error
 from exportkit.calls import dynamic_shapes, trees
 from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.examples import BoundMethod, Call, as_call, bind
+from exportkit.calls.selection import selector
 from exportkit.eager import shards, wrappers
 from exportkit.eager.original import run_original
 from exportkit.eager.redirect import HOST
@@ -29,7 +30,7 @@ from exportkit.stages.prepare import modes
 from exportkit.stages.prepare.default_examples import default_example, zeros_by_default
 from exportkit.stages.prepare.ranks import Ranks
 
-_ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods")
+_ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods", "hub_files")
 Wanted = dict[str, tuple[str, list[Call]]]  # by the artifact's name for a method: the model's name, and the examples
 
 
@@ -44,6 +45,7 @@ class Request:
     methods: Mapping[str, Any] | None = None
     dynamic_shapes: Any = None
     modes: str | None = None
+    outputs: Any = None
 
     def ranks(self) -> Ranks:
         owner = getattr(self.model, "__self__", None) if inspect.ismethod(self.model) else self.model
@@ -112,6 +114,15 @@ def _dim_roles(model: nn.Module, path: str, tensor: torch.Tensor) -> dict[int, R
     return roles
 
 
+def _has_flat_inputs(request: Request) -> bool:
+    """Whether no example passes a dict by position."""
+    if request.examples is not None:
+        positional = _calls(request.examples, "examples")[0].args
+    else:
+        positional = request.args if type(request.args) is tuple else (request.args,) * isinstance(request.args, dict)
+    return not (request.methods or any(isinstance(argument, Mapping) for argument in positional))
+
+
 def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
     """The model, the calls of each method, and `dynamic_shapes`."""
     model, attribute, shapes, stored = request.model, "forward", request.dynamic_shapes, None
@@ -124,6 +135,8 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
         model = model.__self__
     if not isinstance(model, nn.Module):
         raise _not_a_module(model)
+    if attribute == "forward" and _has_flat_inputs(request):
+        model = next(answers("with_flat_inputs", model), model)
     if _torch.is_scripted(model):
         model = ScriptHolder(model)
     single = request.args is not None or request.kwargs is not None
@@ -162,9 +175,12 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
     return model, wanted, shapes
 
 
-def _bind(model: nn.Module, name: str, wanted: Wanted, numbers: Collection[Any] = ()) -> BoundMethod:
+def _bind(model: nn.Module, name: str, wanted: Wanted, outputs: Any, numbers: Collection[Any]) -> BoundMethod:
+    """`outputs` are for the first method."""
     attribute, given = wanted[name]
-    return bind(name, attribute, wrappers.signature_of(model, attribute), given, numbers)
+    entry = bind(name, attribute, wrappers.signature_of(model, attribute), given, numbers)
+    entry.select = selector(outputs if name == next(iter(wanted)) else None)
+    return entry
 
 
 def _counters(view: View, entry: BoundMethod) -> set[Any]:
@@ -235,7 +251,7 @@ def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Pr
     progress("preparing")
     with ranks.synchronized():
         model, wanted, shapes = _resolve(request)
-        entries = [_bind(model, name, wanted, numbers) for name in wanted]
+        entries = [_bind(model, name, wanted, request.outputs, numbers) for name in wanted]
     prepared, counters = None, {}
     with ranks.synchronized():
         gathered = shards.gather(model, ranks.leads) if shards.is_sharded(model) else {}
@@ -249,7 +265,8 @@ def prepare(request: Request, ranks: Ranks, numbers: Collection[Any] = ()) -> Pr
         if counters.keys() != wanted.keys():
             raise InputError("The ranks ask for different methods.")
         entries = [
-            _bind(model, e.name, wanted, {*numbers, *counters[e.name]}) if counters[e.name] else e for e in entries
+            _bind(model, e.name, wanted, request.outputs, {*numbers, *counters[e.name]}) if counters[e.name] else e
+            for e in entries
         ]
         if ranks.leads:
             prepared = _prepared(request, view, entries, wanted, shapes)

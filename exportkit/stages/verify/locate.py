@@ -17,11 +17,13 @@ from torch.fx import Node
 
 from exportkit.artifact.replica import open_native
 from exportkit.calls import trees
+from exportkit.calls.examples import BoundMethod
 from exportkit.checking.accuracy import Accuracy
 from exportkit.checking.compare import compare, tolerance
 from exportkit.checking.fake_gpu import client
 from exportkit.checking.probe import Probe
 from exportkit.checking.scales import real, typical
+from exportkit.eager.view import View
 from exportkit.extension.backend import Backend, Opening
 from exportkit.extension.devices import Device, tensor_device
 from exportkit.graph import interpreter, subprograms
@@ -129,6 +131,23 @@ def locate(traced: Program, final: Program, probe: Probe, lowering: Lowering, ac
     return fault
 
 
+def results_by_submodule(view: View, entry: BoundMethod, inputs: Tensors) -> list[tuple[tuple[str, int], Tensors]]:
+    """In the order in which they finish, each with its path and the number of its call."""
+    finished = []
+    counts: Counter[str] = Counter()
+    with view.session() as call:
+        for path, module in torch.nn.Module.named_modules(view.model):
+
+            def record(_: Any, __: Any, result: Any, path: str = path) -> None:
+                with suppress(Exception):
+                    finished.append(((path, counts[path]), [t.to("cpu", copy=True) for t in trees.tensors_of(result)]))
+                counts[path] += 1
+
+            torch.nn.Module.register_forward_hook(module, record)
+        call(entry, inputs)
+    return finished
+
+
 def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
     """The last node of the first submodule call whose eager result no node of that call computes."""
     view, graph = probe.view, program.methods[probe.entry.name].graph
@@ -144,19 +163,7 @@ def _first_unlike_eager(program: Program, probe: Probe) -> Node | None:
         interpreter.run(graph, program.weights, probe.first_inputs(program), observe)
     except Exception:
         return ran[-1].next if ran else None
-    finished: list[tuple[Any, Tensors]] = []
-    counts: Counter[str] = Counter()
-    with view.session() as call:
-        for path, module in torch.nn.Module.named_modules(view.model):
-
-            def record(_: Any, __: Any, result: Any, path: str = path) -> None:
-                with suppress(Exception):
-                    finished.append(((path, counts[path]), [t.to("cpu", copy=True) for t in trees.tensors_of(result)]))
-                counts[path] += 1
-
-            torch.nn.Module.register_forward_hook(module, record)
-        call(probe.entry, probe.calls[0])
-    for key, results in finished:
+    for key, results in results_by_submodule(view, probe.entry, probe.calls[0]):
         computed = by_call.get(key, [])
         if computed and results and not any(compare([value], results[:1]).agrees for _, value in reversed(computed)):
             return computed[-1][0]

@@ -14,8 +14,10 @@ from exportkit._infra.console import progress
 from exportkit.artifact import stored_probes
 from exportkit.artifact.manifest import FileRecord, Manifest
 from exportkit.artifact.replica import Replica
+from exportkit.calls.batches import flat_calls
 from exportkit.checking.accuracy import Accuracy, Elementwise, policy
 from exportkit.checking.devices import devices_to_check, is_out_of_memory
+from exportkit.checking.gate import answer_of, has_gate, run_gate, strictly
 from exportkit.checking.options import Verify
 from exportkit.checking.segments import Segments
 from exportkit.eager.kernels import plain_kernels
@@ -26,6 +28,7 @@ from exportkit.extension.devices import Device
 from exportkit.reporting.report import Check, LayerError, Note, Report
 from exportkit.stages.lower import Files, lower
 from exportkit.stages.precision import apply_precision
+from exportkit.stages.precision.int8 import Goal
 from exportkit.stages.verify import locate
 from exportkit.stages.verify.batch_independence import why_not_splittable
 from exportkit.stages.verify.checker import Checker
@@ -66,6 +69,7 @@ class _CrossCheck:
         self.files, self.reference, self.notes, self.found = files, reference, notes, found
         self.checker = Checker(files.program, files.manifest, accuracy, found.checks)
         self.lowering = locate.Lowering(files.backend, files.options, HOST)  # of the file that was run last
+        self.checked: dict[str, tuple[Files, Device]] = {}
 
     def error(self, error: VerifyError, layers: Sequence[LayerError] = ()) -> VerifyError:
         error.report = Report.of(self.files.backend.name, self.notes, self.found.checks, layers)
@@ -73,7 +77,10 @@ class _CrossCheck:
 
     def raise_if_failed(self) -> None:
         if self.checker.failures:
-            raise self.error(*explain_mismatch(self.reference.traced, self.checker, self.lowering))
+            error = self.error(*explain_mismatch(self.reference.traced, self.checker, self.lowering))
+            probe = self.checker.failures[0][1]
+            error.is_on_empty_input = probe is not None and not all(tensor.numel() for tensor in probe.calls[0])
+            raise error
 
     def on_device(self, files: Files, device: Device, label: str) -> None:
         progress(f"checking on {label}")
@@ -89,6 +96,7 @@ class _CrossCheck:
             )
             return self.raise_if_failed()
         self.lowering = locate.Lowering(files.backend, files.options, device)
+        self.checked[label] = files, device
         with plain_kernels():
             segments = Segments(lambda: files.program, self.lowering.open)
             results = checker.on_device(replica, self.reference.probes, label, segments)
@@ -106,19 +114,48 @@ class _CrossCheck:
                     method, self.reference.valid[name], own, replica, accuracy
                 )
 
-    def on_stand_in(self, label: str) -> None:
+    def on_stand_in(self, label: str, options: Verify | None = None) -> None:
         """Writes the program again for the CPU, and checks that."""
         backend = self.files.stand_in or self.files.backend
-        options = checked_options(backend, None) if self.files.stand_in else self.files.options
+        own = checked_options(backend, None) if self.files.stand_in else self.files.options
         with tempfile.TemporaryDirectory(prefix="exportkit-") as folder:
-            files = lower(self.files.program, backend, options, Path(folder, "model" + backend.suffix))
+            files = lower(self.files.program, backend, own, Path(folder, "model" + backend.suffix))
             self.on_device(files, HOST, f"cpu ({label})")
+            if options:
+                self.gate(options)
+
+    def gate(self, options: Verify) -> None:
+        """The user's data is read once, so the file is open on all devices meanwhile."""
+        first = next(probe for probe in self.reference.probes if probe.is_example)
+        names = [port.name for port in self.files.program.methods[first.entry.name].signature.returned]
+        ran = {
+            label: place
+            for label, place in self.checked.items()
+            if any((c.device, c.status) == (label, "passed") for c in self.found.checks)
+        }
+        if ran and has_gate(options, names):
+            replicas = [Replica(f.backend, f.path.parent, f.manifest, device) for f, device in ran.values()]
+            segments = Segments(lambda: self.files.program, self.lowering.open)
+            examples = first.entry.examples
+            calls = examples if options.data is None else flat_calls(options.data, first.signature)
+            with plain_kernels():
+                self.found.checks += run_gate(
+                    options,
+                    calls,
+                    lambda call: answer_of(first, call, self.checker.accuracy, segments),
+                    {
+                        label: replica.from_the_start(first.entry.name)
+                        for label, replica in zip(ran, replicas, strict=True)
+                    },
+                    names,
+                )
+        self.checked.clear()
 
     def before_rounding(self) -> None:
-        """int8's budget could hide a small fault, so the graph first passes the whole check in float32."""
+        """A budget could hide a small fault, so the graph first passes the whole check in float32."""
         program, _ = apply_precision(self.reference.program, list, "fp32", self.files.backend)
         files, accuracy = dataclasses.replace(self.files, program=program), Elementwise(torch.float32, lambda: program)
-        _CrossCheck(files, self.reference, accuracy, self.notes, self.found).on_stand_in("before rounding to int8")
+        _CrossCheck(files, self.reference, accuracy, self.notes, self.found).on_stand_in("before rounding to integers")
 
     def require_examples_judged(self) -> None:
         judged = {result.probe for result in self.checker.passed}
@@ -132,11 +169,11 @@ class _CrossCheck:
 
 
 def cross_check(
-    files: Files, reference: Reference, options: Verify, precision: str | None, notes: Sequence[Note]
+    files: Files, reference: Reference, options: Verify, precision: str | None, notes: Sequence[Note], goal: Goal | None
 ) -> Findings:
     """Raises VerifyError unless the files pass. `notes` are for that error's report."""
     manifest, found = files.manifest, Findings()
-    accuracy = policy(precision, options.tolerance, lambda: files.program)
+    accuracy = policy(precision, options.tolerance, lambda: files.program, goal.budget if goal else None)
     run = _CrossCheck(files, reference, accuracy, notes, found)
     checker = run.checker
     if all(not p.other_structure and all(w.numel() and w.isnan().all() for w in p.want) for p in reference.probes):
@@ -147,13 +184,18 @@ def cross_check(
     run.raise_if_failed()
     if accuracy.needs_float_check:
         run.before_rounding()
+    if goal:
+        run.reference = reference = dataclasses.replace(
+            reference, probes=[*reference.probes, *goal.calibration.held_out]
+        )
 
     devices, left_out = devices_to_check(options, files.backend, manifest.device_type, manifest.runs_on)
     found.checks += left_out
     for device in devices:
         run.on_device(files, device, str(device))
+    run.gate(options)
     if files.stand_in and not checker.passed:
-        run.on_stand_in(f"the {files.stand_in.name} graph")
+        run.on_stand_in(f"the {files.stand_in.name} graph", options)
         reason = "no GPU could run it here; `load` checks it on the first one that it meets"
         checker.note(Check("the file itself", str(manifest.device_type), "not run", reason, essential=True))
     if files.backend.runs_on_torch and not manifest.device_type:
@@ -161,6 +203,8 @@ def cross_check(
         checker.on_simulated_gpu(files.backend, files.path.parent)
         run.raise_if_failed()
     run.require_examples_judged()
+    found.checks[:] = strictly(found.checks) if options.strict else found.checks
+    Report.of(files.backend.name, notes, found.checks).raise_if_failed("The file")
 
     if options.layers:
         progress("measuring the error by layer")

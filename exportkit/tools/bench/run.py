@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from exportkit._infra.console import progress
 from exportkit.artifact.artifact import Artifact, load
+from exportkit.calls.batches import rows_of
 from exportkit.calls.results import flat_results
 from exportkit.captured import Captured
 from exportkit.checking import relative_error
 from exportkit.checking.accuracy import DTYPES
-from exportkit.checking.options import Verify
+from exportkit.checking.options import Quantize, Verify
 from exportkit.errors import ExportError, InputError, LowerError, brief, suggestion
 from exportkit.extension.backend import Backend
-from exportkit.extension.devices import resolve_device
+from exportkit.extension.devices import Device, device_named, resolve_device, tensor_device
 from exportkit.extension.registry import find_backend, loadable_backends
 from exportkit.pipeline import Target, build_or_recapture
+from exportkit.stages.interface import Interface
+from exportkit.stages.precision import precision_name
 from exportkit.tools.bench.results import Benchmark, Measurement
 from exportkit.tools.bench.timing import latency
 
@@ -30,11 +31,12 @@ class BenchmarkRun:
     """The candidates of one benchmark, and where they are timed."""
 
     backends: list[Backend]
-    precisions: list[str | None]
-    device: torch.device
+    precisions: list[str | Quantize | None]
+    device: Device
     verify: Verify
     options: Sequence[Any] = ()  # each goes to the backend whose type it has
     seconds: float = 1.0
+    interface: Interface = dataclasses.field(default_factory=Interface)
 
     @classmethod
     def of(cls, backends: Any, precisions: Any, device: Any, verify: Verify | None, options: Any) -> BenchmarkRun:
@@ -43,42 +45,48 @@ class BenchmarkRun:
             for given in (backends, precisions, options)
         )
         chosen = list(map(find_backend, backends) if backends else loadable_backends())
-        for name in (name for name in precisions if name not in (None, *DTYPES)):
+        for name in (name for name in map(precision_name, precisions) if name not in (None, *DTYPES)):
             raise InputError(f"{name!r} is not a precision.", fix=suggestion(str(name), DTYPES))
         for given in (given for given in options if not any(type(given) is one.options_type for one in chosen)):
             raise InputError(f"None of the backends takes {type(given).__name__} as its options.")
         if verify is None:
             raise InputError("Only files that pass the cross-check compete, so it cannot be off.")
-        place = resolve_device(device)
-        if verify.devices and place not in map(resolve_device, verify.devices):
-            place = place if device is not None else resolve_device(verify.devices[0])
+
+        def named(one: Any) -> Device:
+            owner = next((backend for backend in chosen if isinstance(one, str) and one in backend.own_devices()), None)
+            return device_named(one, owner) if owner else resolve_device(one)
+
+        place = named(device)
+        if verify.devices and place not in map(named, verify.devices):
+            place = place if device is not None else named(verify.devices[0])
             verify = dataclasses.replace(verify, devices=[*verify.devices, place])
         return cls(chosen, list(dict.fromkeys([None, *precisions])), place, verify, options)
 
     def run(self, captured: Captured) -> Benchmark:
-        probe = captured.plan.probes[0]
-        tensors = probe.entry.placed(probe.calls[0], self.device)
-        batch = next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+        probe, host = captured.plan().probes[0], tensor_device(self.device)
+        tensors = probe.entry.placed(probe.calls[0], host)
+        batch = rows_of(tensors)
 
         def measured(name: str, precision: str | None, call: Any, size: int, error: float | None) -> Measurement:
             progress(f"timing {name}")
-            seconds = latency(lambda: probe.entry.call(call, tensors), self.device, self.seconds)
+            seconds = latency(lambda: probe.entry.call(call, tensors), host, self.seconds)
             return Measurement(name, precision, seconds, batch / seconds, size, error)
 
         try:
-            with captured.view.on_device(probe.entry, self.device, captured.trace_result.is_stateful) as call:
+            with captured.view.on_device(probe.entry, host, captured.trace_result.is_stateful) as call:
                 size = sum(weight.nbytes for weight in captured.program.used_weights().values())
                 rows = [measured("eager", None, call, size, None)]
         except Exception as error:
             rows = [Measurement("eager", problem=f"it does not run on {self.device}: {brief(error)}")]
         fastest, best = None, float("inf")
-        for backend, precision in (
-            (b, p) for b in self.backends for p in self.precisions if p in (None, *b.precisions)
+        for backend, wished in (
+            (b, p) for b in self.backends for p in self.precisions if precision_name(p) in (None, *b.precisions)
         ):
+            precision = precision_name(wished)
             try:
-                artifact = self._export(captured, backend, precision)
+                artifact = self._export(captured, backend, wished)
                 call = getattr(load(artifact.path, self.device), probe.entry.name)
-                got = probe.entry.call(call, probe.entry.placed(probe.calls[0], self.device))
+                got = probe.entry.call(call, probe.entry.placed(probe.calls[0], host))
                 results = flat_results(got, probe.signature.result)
                 pairs = zip(probe.steady(results), probe.steady(probe.want), strict=False)
                 worst = max((relative_error.error_of(g.cpu(), w) for g, w in pairs), default=0.0)
@@ -94,25 +102,35 @@ class BenchmarkRun:
         inputs = ", ".join(f"{path}{list(t.shape)}" for path, t in zip(probe.entry.paths, tensors, strict=True))
         return Benchmark(str(self.device), f"{probe.entry.name}({inputs})", rows, fastest)
 
-    def _export(self, captured: Captured, backend: Backend, precision: str | None) -> Artifact:
-        if self.device.type not in backend.device_types:
+    def _export(self, captured: Captured, backend: Backend, precision: Any) -> Artifact:
+        if self.device.type not in (*backend.device_types, *backend.own_devices()):
             raise InputError(f"it does not run on {self.device}")
         if fix := backend.missing():
             raise InputError(f"it is not usable here: {fix}")
         options = next((given for given in self.options if type(given) is backend.options_type), None)
         artifact = build_or_recapture(
-            captured, Target.of(backend, None, options or backend.options_for(self.device), precision, self.verify)
+            captured,
+            Target.of(
+                backend,
+                None,
+                options or backend.options_for(tensor_device(self.device)),
+                precision,
+                self.verify,
+                self.interface,
+            ),
         )
         if not any((c.device, c.status) == (str(self.device), "passed") for c in artifact.report.checks):
             raise InputError(f"it could not be checked on {self.device}")
         return artifact
 
 
-def run_for_auto(path: Path | None, precision: Any, verify: Verify | None, options: Any) -> BenchmarkRun:
+def run_for_auto(
+    path: Path | None, precision: Any, verify: Verify | None, options: Any, interface: Interface
+) -> BenchmarkRun:
     """A suffix in `path` names a format, so only its backends compete."""
     benchmark = BenchmarkRun.of(None, precision, None, verify, options)
     fitting = [backend for backend in benchmark.backends if path and backend.suffix == path.suffix.lower()]
-    return dataclasses.replace(benchmark, backends=fitting or benchmark.backends)
+    return dataclasses.replace(benchmark, backends=fitting or benchmark.backends, interface=interface)
 
 
 def keep_fastest(benchmark: BenchmarkRun, captured: Captured, path: Path | None) -> Artifact:

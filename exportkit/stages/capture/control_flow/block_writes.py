@@ -59,7 +59,7 @@ def _possible_origins(graph: Graph, blocks: list[_Block], owners: dict[Any, Node
     for block in blocks:
         start, *_, end = block.markers
         for result in (*start.users, *end.users):
-            first, second = (side[result.args[1]] for side in end.args[1:])  # type: ignore[index]
+            first, second = (side[result.args[1]] for side in end.args[1:])
             sources[_storage(result)] = [(first, block if result in start.users else None), (second, None)]
 
     def origins(storage: Any) -> set[Any]:
@@ -82,6 +82,8 @@ def _is_fresh(node: Node) -> bool:
 
 def _refuse_shared_writes(graph: Graph, blocks: list[_Block], owners: dict[Any, Node]) -> None:
     origins = _possible_origins(graph, blocks, owners)
+    merged = (node for block in blocks for side in block.markers[-1].args[1:] for node in side)
+    strided = {_storage(node) for node in merged if not _torch.is_contiguous(node.meta["val"])}
     reads: dict[Any, list[Node]] = {}
     for node in graph.nodes:
         for used in filter(holds_tensor, node.all_input_nodes) if "sym_size" not in str(node.target) else ():
@@ -89,6 +91,10 @@ def _refuse_shared_writes(graph: Graph, blocks: list[_Block], owners: dict[Any, 
             reads.setdefault(_storage(used), []).extend([] if is_start else [node])
     for write, storage in ((node, _storage(tensor)) for node in graph.nodes for tensor in _written(node)):
         mine = origins.get(storage, {storage})
+        if (
+            storage in origins and mine & strided
+        ):  # `contiguous` and `reshape` copy such a tensor, and the merged one they do not
+            raise CaptureError("A tensor is written in place whose strides depend on the way.", line_of(write))
         for other in {*(mine & owners.keys()), *(other for other, theirs in origins.items() if mine & theirs)} - {
             storage
         }:
@@ -107,7 +113,7 @@ def _matters(read: Node, storage: Any) -> bool:
     """A variable that is merely handed out of a branch may never be read again."""
     if read.target is not JOIN:
         return True
-    places = {index for side in read.args[1:] for index, node in enumerate(side) if _storage(node) == storage}  # type: ignore[arg-type]
+    places = {index for side in read.args[1:] for index, node in enumerate(side) if _storage(node) == storage}
     return any(result.args[1] in places and result.users for result in read.users)
 
 
@@ -142,9 +148,7 @@ def thread_writes(graph: Graph) -> None:
         flag, values, others = end.args  # type: Any, Any, Any
         if end.target is JOIN:
             middle = block.markers[1]
-            for node in sorted(
-                node for node in ancestors(values, lambda node, middle=middle: node > middle) if node > middle
-            ):  # type: ignore[misc]
+            for node in _made_after(middle, values):
                 middle.prepend(node)
             middle.args = (flag, [*values, *outer], [])
             end.args = (flag, [], [*others, *outer])
@@ -155,6 +159,10 @@ def thread_writes(graph: Graph) -> None:
             start.args, end.args = (start.args[0], [*others, *outer], []), (flag, [*values, *outer], [])
             _hand_over(start, outer)
         _hand_over(end, outer)
+
+
+def _made_after(marker: Node, values: list[Node]) -> list[Node]:
+    return sorted(node for node in ancestors(values, lambda node: node > marker) if node > marker)
 
 
 def _saved(start: Node, tensor: Node) -> Node:

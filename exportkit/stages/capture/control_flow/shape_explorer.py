@@ -17,6 +17,7 @@ from exportkit.eager.rejections import is_rejection
 from exportkit.errors import CaptureError, ExportError
 from exportkit.graph import interpreter
 from exportkit.graph.edit import remove_dead_nodes
+from exportkit.graph.program import graphs_in
 from exportkit.graph.work import work_of
 from exportkit.shapes import conditions, search
 from exportkit.shapes.conditions import Axis, Expr
@@ -67,13 +68,18 @@ class ShapeExplorer:
                 self._cover_an_example()
         self._try_empty(tuple(self.free.may_be_empty & self.free.names.keys()))
         for group in search.groups_of(self.free.names, [*self.free.declared, *self.variants[0].guards]):
-            if self.free.tries_empty and group[0][0] > 0 and not set(group) & self.empty_is_valid:
+            if self._may_try_empty() and group[0][0] > 0 and not set(group) & self.empty_is_valid:
                 self._try_empty(group)
         return self
 
     @property
     def traces(self) -> list[Trace]:
         return [trace for variant in self.variants for trace in variant.tree.leaves()]
+
+    def _may_try_empty(self) -> bool:
+        """Bags without offsets crash torch's kernel, and with it the process."""
+        nodes = (node for trace in self.traces for graph in graphs_in(trace.graph) for node in graph.nodes)
+        return self.free.tries_empty and not any("embedding_bag" in str(node.target) for node in nodes)
 
     def _try_empty(self, axes: tuple[Axis, ...]) -> None:
         """Free sizes start at 1, except for a cache, or a further input that the model takes empty."""
@@ -291,10 +297,12 @@ class ShapeExplorer:
         for axis in sorted(self.free.required):
             if all(axis in variant.pinned for variant in self.variants):
                 variant = self.variants[0]
+                obstacle = self.tracer.statements.obstacle
                 raise CaptureError(
                     f"Dim {axis[1]} of `{self.entry.paths[axis[0]]}` must be free, but the model fixes it to "
-                    f"{variant.sizes[axis]}.",
-                    variant.guards[variant.pinned[axis]],
+                    f"{variant.sizes[axis]}."
+                    + (f" Its loop cannot be kept: {obstacle.message.rstrip('.')}." if obstacle else ""),
+                    (obstacle and obstacle.where) or variant.guards[variant.pinned[axis]],
                     _SIZE_FIX,
                 )
 

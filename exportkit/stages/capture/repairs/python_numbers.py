@@ -1,8 +1,8 @@
 """Keeps sizes and values symbolic where Python would turn them into plain numbers.
 
 `len()`, `int()`, `float()` and `math.sqrt()` must return real numbers, so no override on a tensor can help. They are
-shadowed in the globals of the code that calls them: `len`, `min` and `max` always, the others once a trace has shown
-the need.
+shadowed in the globals of the code that calls them: `len`, `min`, `max` and `isinstance` always, the others
+once a trace has shown the need.
 """
 
 from __future__ import annotations
@@ -22,9 +22,21 @@ from exportkit import _torch
 from exportkit._infra import patches, patching, source_lines
 from exportkit._infra.patching import Namespace
 
+_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
 
 def length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+def _first_unless_beaten(name: str, *numbers: Any) -> Any:
+    first, second = (torch.scalar_tensor(number, dtype=torch.float64) for number in numbers)
+    return torch.where(second > first if name == "max" else second < first, second, first).item()
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """A symbolic number is also of the type that it stands for."""
+    return isinstance(value, kinds) or (type(value) in _PLAIN and isinstance(_PLAIN[type(value)], kinds))
 
 
 def _extreme(name: str, pairwise: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -32,7 +44,8 @@ def _extreme(name: str, pairwise: Callable[[Any, Any], Any]) -> Callable[..., An
         values = list(args[0]) if len(args) == 1 else list(args)
         symbolic = any(isinstance(value, (torch.SymInt, torch.SymFloat)) for value in values)
         if symbolic and not kwargs and all(isinstance(value, (int, float, *_torch.SYMBOLIC)) for value in values):
-            return functools.reduce(pairwise, values)
+            may_be_nan = any(isinstance(value, torch.SymFloat) and _torch.is_data_dependent(value) for value in values)
+            return functools.reduce(functools.partial(_first_unless_beaten, name) if may_be_nan else pairwise, values)
         return getattr(builtins, name)(*([values] if len(args) == 1 else values), **kwargs)
 
     return extreme
@@ -66,7 +79,12 @@ class _Shadow(type):
         return hash(cls.plain)
 
 
-_ALWAYS = {"len": length, "min": _extreme("min", torch.sym_min), "max": _extreme("max", torch.sym_max)}
+_ALWAYS = {
+    "len": length,
+    "isinstance": _is_instance,
+    "min": _extreme("min", torch.sym_min),
+    "max": _extreme("max", torch.sym_max),
+}
 _SHADOWS = _ALWAYS | {
     "int": _Shadow("int", (int,), {"plain": int, "symbolic": torch.SymInt, "convert": staticmethod(torch.sym_int)}),
     "float": _Shadow(

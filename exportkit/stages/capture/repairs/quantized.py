@@ -85,7 +85,7 @@ def _convolution(x: Tensor, packed: Packed) -> Tensor:
     return getattr(F, f"conv{dims}d")(x, weight, bias, stride, padding, dilation, held.groups())
 
 
-# Each takes the result's scale and zero point after these arguments.
+# Each also takes the result's scale and zero point.
 _OPERATORS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["conv", "conv_transpose"], _convolution),
     "linear": lambda x, packed: F.linear(x, *_unpacked(packed)),
@@ -101,12 +101,22 @@ def _grid_of(value: Any) -> Grid | None:
     return vars(value).get("grid") if isinstance(value, Tensor) else None
 
 
-def _integer_operator(name: str, args: list[Any]) -> Tensor:
-    family = re.sub(r"\dd|(?<!leaky)_relu$", "", name)
-    if family not in _OPERATORS or not (grid := _grid_of(args[0])) or type(args[-1]) is not int:
+def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    overloads = [getattr(func, name) for name in func.overloads()] if hasattr(func, "overloads") else [func]
+    count = len(args) + len(kwargs)
+    return _torch.by_name(min(overloads, key=lambda one: abs(len(_torch.schema(one).arguments) - count)), args, kwargs)
+
+
+def _integer_operator(name: str, named: dict[str, Any]) -> Tensor:
+    family, (x, *_) = re.sub(r"\dd|(?<!leaky)_relu$", "", name), named.values()
+    scale, zero_point = (
+        named.pop(next((key for key in named if end in key), ""), None) for end in ("scale", "zero_point")
+    )
+    if (grid := _grid_of(x)) and name == "relu6":
+        return _on(grid, F.relu6(x))
+    if family not in _OPERATORS or not grid or scale is None:
         raise CaptureError(f"torch's quantised operator {name} is not supported.", current_line(), _FIX)
-    *operands, scale, zero_point = args
-    result = _OPERATORS[family](*operands[: 2 if family == "leaky_relu" else None])
+    result = _OPERATORS[family](*(value for key, value in named.items() if key != "inplace"))
     return _on(
         Grid(scale, zero_point, grid.dtype),
         result.relu() if family != "leaky_relu" and name.endswith("_relu") else result,
@@ -119,9 +129,10 @@ class Quantized(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if str(func).startswith("quantized."):
-            return _integer_operator(name, [*args, *kwargs.values()])
+            return _integer_operator(name, _by_name(func, args, kwargs))
         if name == "quantize_per_tensor" and not str(func).startswith("quantized_decomposed"):
-            x, scale, zero_point, dtype = *args, *kwargs.values()
+            given: list[Any] = [*args, *kwargs.values()]
+            x, scale, zero_point, dtype = given
             return _on(Grid(float(scale), int(zero_point), dtype), x)
         if not (args and (grid := _grid_of(args[0]))):
             return func(*args, **kwargs)

@@ -54,7 +54,8 @@ class SparseConstants(TorchFunctionMode):
         if not any(map(_torch.is_fake, _torch.tree_leaves((args, kwargs)))):
             with _torch.untraced():
                 return func(*args, **kwargs)
-        first, second, *rest = *args, None
+        padded: list[Any] = [*args, None]
+        first, second, *rest = padded
         if name in _PRODUCTS and (len(args) == 2 or name == "linear") and not kwargs:
             if _is_matrix(first) and name != "linear":
                 return _product(first, second, -min(second.ndim, 2), False)

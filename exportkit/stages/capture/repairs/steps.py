@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from exportkit import _torch
@@ -64,10 +65,12 @@ class Sequences:
         parts: Any = [self.steps(source) for source in sources]
         if not any(parts):
             return builtins.zip(*sources, **strict)  # noqa: B905
-        if all(parts):
-            equal = [part.count == parts[0].count for part in parts]
-            for condition in filter(_torch.is_data_dependent, equal):
-                _torch.assume(condition)
-            if all(equal):
-                return self.of(parts[0].count, lambda index: tuple(part.item(index) for part in parts))
-        raise UnlikeRounds  # the shortest would end the loop, at a round that is not traced
+        if not all(parts):
+            raise UnlikeRounds  # a list would end the loop, at a round that is not traced
+        count = parts[0].count
+        for other in (part.count for part in parts[1:]):
+            if strict.get("strict"):
+                _torch.assume(other == count)
+            elif _torch.is_data_dependent(other == count) or other != count:
+                count = torch.sym_min(count, other)
+        return self.of(count, lambda index: tuple(part.item(index) for part in parts))

@@ -6,6 +6,7 @@ import builtins
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -47,6 +48,7 @@ class Blocks:
         self.open: list[Block] = []
         self.blamed: list[Block] = []  # that left a variable without a value, which was then read
         self.lists: list[TensorList] = []
+        self.walked: list[tuple[TensorList, Contents]] = []  # by the loop that is about to begin
         self.sequences = Sequences(_is_symbolic, self._cannot_walk, self._steps_of)
 
     def known(self, value: Any) -> Any:
@@ -54,7 +56,7 @@ class Blocks:
             raise UnboundLocalError("a variable is read before it is set")
         if type(value) is Divergent:
             self.blamed.append(value.block)
-            raise CannotJoin(f"`{value.name}` differs between the ways in more than tensors and numbers")
+            raise CannotJoin(f"`{value.name}` differs between the ways: {value.reason}")
         return value
 
     def test(self, value: Any, is_repeated: bool = False) -> Any:
@@ -81,7 +83,10 @@ class Blocks:
         raise CannotJoin("a sequence of varying length goes to code that needs its length")
 
     def _steps_of(self, source: Any) -> tuple[Any, Any] | None:
-        return (source.contents.count, source.reader()) if isinstance(source, TensorList) else None
+        if not isinstance(source, TensorList):
+            return None
+        self.walked.append((source, source.contents))
+        return source.contents.count, source.reader()
 
     def on_steps(self, function: Any) -> Any:
         """In the header of a `for`."""
@@ -94,7 +99,8 @@ class Blocks:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             owner = getattr(method, "__self__", None)
-            tensor, *rest = (owner, *args) if isinstance(owner, Tensor) else (*args, None)[: len(args) or 1]
+            given: Any = (owner, *args) if isinstance(owner, Tensor) else args or (None,)
+            tensor, *rest = given
             dim, has_numbers = rest[0] if rest else kwargs.get("dim", 0), method.__name__ == "tolist"
             if not (_torch.is_fake(tensor) and tensor.ndim and _is_symbolic(tensor.shape[dim])) or (
                 has_numbers and tensor.ndim > 1
@@ -123,8 +129,7 @@ class Blocks:
             if not (len(args) == 1 and isinstance(items := args[0], TensorList)):
                 return function(*args)
             if name in ("max", "min", "sum"):
-                result = items.stacked().sum(0) if name == "sum" else getattr(items.stacked().reshape(-1), name)()
-                return result.item() if items.contents.kinds()[0][0] else result
+                return items.reduced(name)
             return items.contents.count if name == "len" else items[::-1] if name == "reversed" else items.copy()
 
         return call
@@ -139,12 +144,8 @@ class Block:
 
     def _remember(self, *variables: Variable) -> None:
         lists = [
-            Variable(
-                f"list {number}",
-                lambda items=items: items.contents,
-                lambda new, items=items: setattr(items, "contents", new),
-            )  # type: ignore[misc]
-            for number, items in enumerate(self._blocks.lists)
+            Variable(f"list {id(items)}", partial(getattr, items, "contents"), partial(setattr, items, "contents"))
+            for items in self._blocks.lists
         ]
         snapshot = python_state.snapshot(self._blocks.view, [*variables, *lists])
         self._blocks.open.append(self)
@@ -224,9 +225,14 @@ class Loop(Block):
     def __init__(self, blocks: Blocks, frame: FrameType, line: int, flag: str, source: Any) -> None:
         super().__init__(blocks, frame, line)
         self._flag, self._source, self._index = flag, source, 0
+        self._steps = blocks.sequences.steps(source)
+        self._walked, blocks.walked = blocks.walked, []
         self._rounds = self._all_rounds()
 
     def proceeds(self) -> bool:
+        if any(items.contents is not contents for items, contents in self._walked):
+            self._blocks.blamed.append(self)
+            raise CannotJoin("a list changes while a loop walks over it")
         self.item = next(self._rounds, MISSING)
         return self.item is not MISSING
 
@@ -235,7 +241,7 @@ class Loop(Block):
 
     def _all_rounds(self) -> Iterator[Any]:
         source = self._source
-        if steps := self._blocks.sequences.steps(source):
+        if steps := self._steps:
             # A first round as it is settles what starts as None or 0.
             if (is_any := self._blocks.test(steps.count > 0)) is True:
                 yield steps.item(0)

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from exportkit import _torch
 from exportkit.calls import trees
-from exportkit.eager.ambient import MISSING
+from exportkit.eager.ambient import MISSING, UNSET
 from exportkit.eager.snapshot import Change, Snapshot, holds, leaves_of, members_of
+from exportkit.graph.guards import Guard
 from exportkit.stages.capture import python_state
 from exportkit.stages.capture.repairs.rounds import GAP, GAP_LENGTH
 from exportkit.stages.capture.statements.tensor_list import (
@@ -30,6 +31,7 @@ from exportkit.stages.capture.statements.tensor_list import (
     varying_axis,
 )
 
+_LARGE = 1 << 31
 Sample = dict[str, Any]  # the changed values at the end of one way, by their paths
 Builder = Callable[[Sequence[Tensor]], Any]  # a merged value, from the block's results
 
@@ -39,6 +41,7 @@ class Divergent:
     """In a variable whose values could not be merged."""
 
     name: str
+    reason: str
     block: Any
 
 
@@ -46,12 +49,26 @@ def number_of(tensor: Tensor) -> Any:
     """A symbolic number that remembers its tensor, which spares the graph a round trip."""
     number: Any = tensor.item()
     if isinstance(number, _torch.SYMBOLIC):
-        number.tensor = tensor
+        vars(number)["tensor"] = tensor
     return number
 
 
 def tensor_of(number: Any) -> Tensor:
     return number.tensor if hasattr(number, "tensor") else trees.as_tensor(number)
+
+
+def _within_64_bits(number: Any) -> Any:
+    """Python's integers grow without bound, so a product that is handed on must be too small to overflow next time."""
+    if (
+        isinstance(number, torch.SymInt)
+        and _torch.is_data_dependent(number)
+        and (factor := _torch.largest_factor(number)) > 1
+    ):
+        if factor >= _LARGE:
+            raise CannotJoin("its integers may pass 64 bits")
+        message = Guard("value", "a Python integer in the model grows too large for a file").message
+        torch.ops.aten._assert_async.msg(tensor_of(number).abs() < _LARGE, message)
+    return number
 
 
 class State:
@@ -107,7 +124,7 @@ class State:
     def without_value(self, path: str, error: CannotJoin) -> Divergent:
         if not (path.startswith(self._own_prefix) and self._name(path).isidentifier()):
             raise CannotJoin(f"`{self._name(path)}` differs between the ways: {error.message}")
-        return Divergent(self._name(path), self._block)
+        return Divergent(self._name(path), error.message, self._block)
 
 
 @dataclass
@@ -193,12 +210,15 @@ class Merge:
 
     def _merged(self, values: Sequence[Any]) -> Builder:
         """A variable that a way has not set gets any value there, since Python could not read it."""
+        if all(value is UNSET for value in values):
+            return self._constant(UNSET)
+        values = [MISSING if value is UNSET else value for value in values]
         given = [value for value in values if value is not MISSING]
         if len(given) < len(values):
             self._state.without_value(self._path, CannotJoin("it is not set on each"))
         is_traced = len(given) < len(values) and holds(given, (Tensor, TensorList, *_torch.SYMBOLIC))
         if not given or (_is_same(given) and not is_traced):
-            return self._constant((given or values)[0])
+            return self._constant(given[0] if given else UNSET)
         if (key := tuple(map(id, values))) not in self._made:  # two names for one object stay so
             build = self._of_one_kind(values, given)
 
@@ -216,6 +236,13 @@ class Merge:
             return self._tensor(values, given)
         if all(isinstance(value, NUMBERS) for value in given):
             return self._number(values, given)
+        scalars = [
+            value for value in given if isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
+        ]
+        if scalars and all(
+            isinstance(value, (Tensor, int, float)) for value in given
+        ):  # such a tensor acts as a number
+            return self._tensor(values, [value for value in given if isinstance(value, Tensor)])
         if not all(self._state.may_copy(value, self._path) for value in given):
             raise CannotJoin("it is an object that something else refers to")
         first, keys = given[0], {tuple(trees.members_of(value)) for value in given}
@@ -228,7 +255,9 @@ class Merge:
             return lambda results: trees.rebuilt(first, {key: build(results) for key, build in builders.items()})
         if all(type(value) in (list, TensorList, Contents) for value in given):
             return self._list(values)
-        raise CannotJoin("it is no tensor, number or list of them")
+        raise CannotJoin(
+            f"it is {' or '.join(sorted({type(v).__name__.replace('Fake', '') for v in given}))}, and cannot be merged"
+        )
 
     def _tensor(self, values: Sequence[Any], given: Sequence[Tensor]) -> Builder:
         first = given[0]
@@ -239,8 +268,10 @@ class Merge:
             sizes = [self._size([n, 0]) if _torch.is_data_dependent(n) else n for n in sizes]
 
         def made(way: int) -> Tensor:
-            if values[way] is not MISSING:
+            if isinstance(values[way], Tensor):
                 return values[way]
+            if values[way] is not MISSING:
+                return torch.full((), values[way], dtype=first.dtype, device=first.device)
             return torch.zeros(
                 [n.least if isinstance(n, NewSize) else self._anywhere(n) for n in sizes],
                 dtype=first.dtype,
@@ -253,7 +284,13 @@ class Merge:
     def _number(self, values: Sequence[Any], given: Sequence[Any]) -> Builder:
         dtype = number_dtype(given)
         index = self._part(
-            lambda way: torch.zeros((), dtype=dtype) if values[way] is MISSING else tensor_of(values[way]), dtype, []
+            lambda way: (
+                torch.zeros((), dtype=dtype)
+                if values[way] is MISSING
+                else tensor_of(_within_64_bits(values[way])).to(dtype)
+            ),
+            dtype,
+            [],
         )
         self.outline.append(is_count := dtype == torch.int64 and all(_at_least(value, 0) for value in given))
 
@@ -277,7 +314,7 @@ class Merge:
         device = next(
             (t.device for way in ways for t in (way.data, *way.head, *way.tail) if isinstance(t, Tensor)), "cpu"
         )
-        packed = functools.cache(lambda way: ways[way].packed(axis) if ways[way].kinds() else None)
+        packed: Any = functools.cache(lambda way: ways[way].packed(axis) if ways[way].kinds() else None)
 
         def data(way: int) -> Tensor:
             empty = (

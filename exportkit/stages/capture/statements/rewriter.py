@@ -31,7 +31,9 @@ class _Done(ast.stmt):
     """Statements that are rewritten already."""
 
     _fields = ("statements",)
-    statements: list[ast.stmt]
+
+    def __init__(self, statements: list[ast.stmt] | None = None) -> None:  # a copy is made without it
+        self.statements = statements or []
 
 
 def _parse(template: str, at: ast.AST, **parts: Any) -> list[ast.stmt]:
@@ -129,7 +131,7 @@ class _Function(ast.NodeTransformer):
                 node.items, node.body = list(map(self.visit, node.items)), self._block(node.body + rest, exits)
                 return [*made, *_parse("_ek_result = None", node), node]  # a context may swallow an exception
             if isinstance(node, (ast.For, ast.While)) and self._can_roll(node):
-                if ast.Return in exits and (plain := self._without_returns(node)):
+                if plain := self._without_else(node) or (ast.Return in exits and self._without_returns(node)):
                     return made + self._block(plain + rest, exits, line)
                 made += self._loop(node)
             else:
@@ -192,21 +194,43 @@ class _Function(ast.NodeTransformer):
             for part in _inside([*node.body, *(s for loop in inner for s in loop.orelse)], loops)
             if isinstance(part, jumps)
         }
-        return node.lineno not in self._declined and not node.orelse and own <= set(_reached(node.body))
+        return node.lineno not in self._declined and own <= set(_reached(node.body))
+
+    def _replace(self, node: ast.For | ast.While, change: Callable[[ast.stmt], list[ast.stmt] | None]) -> bool:
+        """The statements of a loop's body and `if`s. True if `change` has given others for any."""
+        sides = (side for part in _reached(node.body) if isinstance(part, ast.If) for side in (part.body, part.orelse))
+        found = False
+        for block in [node.body, *sides]:
+            for index, part in reversed(list(enumerate(block))):
+                if others := change(part):
+                    block[index : index + 1], found = others, True
+        return found
+
+    def _without_else(self, node: ast.For | ast.While) -> list[ast.stmt] | None:
+        if not (last := node.orelse):
+            return None
+        name, node.orelse = self._name("broke"), []
+        self._replace(node, lambda part: _parse(f"{name} = True\nbreak", part) if isinstance(part, ast.Break) else None)
+        return [*_parse(f"{name} = False", node), node, *_parse(f"if not {name}: LAST", node, LAST=last)]
 
     def _without_returns(self, node: ast.For | ast.While) -> list[ast.stmt] | None:
-        name, found = self._name("returned"), False
-        for block in [
-            node.body,
-            *(side for part in _reached(node.body) if isinstance(part, ast.If) for side in (part.body, part.orelse)),
-        ]:
-            for index, part in reversed(list(enumerate(block))):
-                if isinstance(part, ast.Return):
-                    value = part.value or _expression("None", part)
-                    block[index:], found = _parse(f"_ek_result = VALUE\n{name} = True\nbreak", part, VALUE=value), True
-        return (
-            [*_parse(f"{name} = False", node), node, *_parse(f"if {name}: return _ek_result", node)] if found else None
-        )
+        name = self._name("returned")
+
+        def from_inner_loop(part: ast.stmt) -> list[ast.stmt] | None:
+            is_loop = isinstance(part, (ast.For, ast.While)) and self._can_roll(part) and not part.orelse
+            return self._without_returns(part) if is_loop else None  # type: ignore[arg-type]
+
+        def as_break(part: ast.stmt) -> list[ast.stmt] | None:
+            if not isinstance(part, ast.Return):
+                return None
+            return _parse(
+                f"_ek_result = VALUE\n{name} = True\nbreak", part, VALUE=part.value or _expression("None", part)
+            )
+
+        self._replace(node, from_inner_loop)
+        if not self._replace(node, as_break):
+            return None
+        return [*_parse(f"{name} = False", node), node, *_parse(f"if {name}: return _ek_result", node)]
 
     def _steps(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _ON_STEPS:
@@ -231,7 +255,7 @@ class _Function(ast.NodeTransformer):
             ast.Break: lambda part: _parse(f"{flag} = False", part),
             ast.Continue: lambda _: copy.deepcopy(again),
         }
-        body = first + self._block([*node.body, ast.copy_location(_Done(statements=again), at)], exits, line)
+        body = first + self._block([*node.body, ast.copy_location(_Done(again), at)], exits, line)
         template = f"{name} = RUNTIME.loop({line}, {flag!r}, SOURCE)\nwhile {name}.proceeds(): BODY"
         return start + _parse(template, at, SOURCE=source, BODY=body)
 
@@ -323,7 +347,7 @@ def _definition(code: CodeType) -> tuple[ast.Module, ast.FunctionDef] | None:
     except SyntaxError:
         return None
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name):
-        if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+        if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
             return tree, node
     return None
 
@@ -353,6 +377,8 @@ def rewritten(code: CodeType, declined: Collection[int]) -> CodeType | None:
         or _gist(plain) != _gist(code)
     ):
         return None
+    if {"NameError", "UnboundLocalError", "locals"} & {name for part in codes_in(code) for name in part.co_names}:
+        return None  # it would notice that a variable is set on every way
     try:
         _Function(definition[1], declined).rewrite()
         return _compiled(definition[0], code)

@@ -50,16 +50,18 @@ class Contents:
 
     def kinds(self) -> list[tuple[bool, torch.dtype, tuple[Any, ...]]]:
         """For each part: whether it holds numbers, and its items' dtype and shape, with None for a size that varies."""
-        found = []
+        found: list[tuple[bool, torch.dtype, tuple[Any, ...]]] = []
         for item in (*self.head, *self.tail):
             if not isinstance(item, (Tensor, *NUMBERS)):
                 raise CannotJoin(f"a list of varying length holds a {type(item).__name__}")
-            is_number = not isinstance(item, Tensor)
-            found.append((is_number, *((number_dtype([item]), ()) if is_number else (item.dtype, tuple(item.shape)))))
+            if isinstance(item, Tensor):
+                found.append((False, item.dtype, tuple(item.shape)))
+            else:
+                found.append((True, number_dtype([item]), ()))
         if self.data is not None:
             shape = [None if dim == self.axis else size for dim, size in enumerate(self.data.shape)]
             found.append((self.has_numbers, self.data.dtype, tuple(shape[self.axis is None :])))
-        return found  # type: ignore[return-value]
+        return found
 
     def packed(self, axis: int | None) -> Contents:
         """With all items in `data`."""
@@ -91,9 +93,9 @@ def number_dtype(numbers: Iterable[Any]) -> torch.dtype:
         else torch.float64
         for n in numbers
     }
-    if len(kinds) > 1:
-        raise CannotJoin("a number has another type on each way")
-    return kinds.pop()
+    if len(kinds) > 1 and torch.bool in kinds:
+        raise CannotJoin("it is a bool on one way and another number on the other")
+    return torch.float64 if torch.float64 in kinds else kinds.pop()
 
 
 def _joined(rows: Tensor, axis: int | None) -> tuple[Tensor, Any]:
@@ -203,6 +205,17 @@ class TensorList:
         message = Guard("value", "tensors of different sizes are stacked").message
         torch.ops.aten._assert_async.msg((whole.sizes == whole.sizes[0]).all(), message)
         return whole.data.unflatten(whole.axis, (whole.count, as_size(whole.sizes[0]))).movedim(whole.axis, 0)
+
+    def reduced(self, name: str) -> Any:
+        """As Python's `sum`, `max` or `min`. The latter two keep a NaN only if it comes first."""
+        rows = self.stacked()
+        if name == "sum":
+            result = rows.sum(0)
+        else:
+            values = rows.reshape(-1)
+            values = torch.where(values != values, values[:1], values)
+            result = _holding(rows.index_select(0, getattr(values, f"arg{name}")().reshape(1)))[0]
+        return result.item() if self.contents.kinds()[0][0] else result
 
     def padded(self, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right") -> Tensor:
         """As `pad_sequence`."""

@@ -1,0 +1,137 @@
+"""Judges any tool's file on the user's own calls, against the model or an earlier file."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exportkit._infra import console
+from exportkit._infra.paths import as_path
+from exportkit.calls.batches import flat_calls
+from exportkit.calls.examples import as_call
+from exportkit.checking.devices import devices_to_check
+from exportkit.checking.gate import Answer, check_ranges_are_known, has_gate, run_gate
+from exportkit.checking.options import Verify
+from exportkit.eager import wrappers
+from exportkit.eager.kernels import plain_kernels
+from exportkit.eager.redirect import HOST, host_by_default
+from exportkit.eager.view import inference
+from exportkit.errors import ExportError, InputError, brief
+from exportkit.reporting.report import Check, Report
+from exportkit.tools.any_file import AnyFile, matching
+from exportkit.tools.references import EarlierFile, LiveModel, Reference
+
+Tensors = list[torch.Tensor]
+
+
+def _first_batch(model: Any, data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
+    """As an example, without what the model does not take; and all of the data again."""
+    rest = iter(data)
+    if (batch := next(rest, None)) is None:
+        raise InputError("The data is empty.")
+    parameters = wrappers.signature_of(model, "forward").parameters if isinstance(model, torch.nn.Module) else {}
+    needed = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters.values())
+    if isinstance(batch, Mapping):
+        example: Any = {key: value for key, value in batch.items() if key in parameters and key != "labels"} or batch
+    else:
+        example = tuple(batch[: max(needed, 1)]) if isinstance(batch, (list, tuple)) else batch
+    return as_call(example), itertools.chain([batch], rest)
+
+
+def _judged(
+    name: str, label: str, call: Tensors, run: Callable[[Tensors], Tensors], reference: Reference, is_example: bool
+) -> Check:
+    try:
+        got = run([tensor.clone() for tensor in call])
+    except ExportError:
+        raise
+    except Exception as error:  # a file may be meant for fewer sizes than the model takes
+        return Check(name, label, "failed" if is_example else "not run", f"the file raises {brief(error)}")
+    verdict = reference.answer(call).judge(got)
+    return Check(name, label, verdict.status, verdict.detail, verdict.error, essential=is_example)
+
+
+def compare_with(path: Path, other: Any, examples: Sequence[Any] | None, outputs: Any, options: Verify) -> Report:
+    """With a metric, that alone decides."""
+    file = AnyFile(path)
+    with console.quiet(), host_by_default(), inference(HOST), plain_kernels():
+        reference: Reference
+        if isinstance(other, (str, os.PathLike)):
+            reference = EarlierFile(file, AnyFile(as_path(other)), examples, options)
+        else:
+            if examples is None and options.data is not None:
+                first, data = _first_batch(other, options.data)
+                examples, options = [first], dataclasses.replace(options, data=data)
+            reference = LiveModel(file, other, examples, outputs, options)
+        check_ranges_are_known(options, [*(reference.inputs or ()), *(file.outputs or ())])
+        devices, checks = devices_to_check(options, file.backend, file.device_type, file.runs_on)
+        fitted = _Fitted(file, reference)
+        runs = {str(device): functools.partial(fitted.run, file.open(device)) for device in devices}
+        calls = [(f"example {number}", call, True) for number, call in enumerate(reference.examples, 1)]
+        calls += [(name, call, not reference.examples) for name, call in reference.made_up]
+        for (label, run), (name, call, is_example) in itertools.product(runs.items(), () if options.metric else calls):
+            checks.append(check := _judged(name, label, call, run, fitted, is_example))
+            if check.status == "failed":
+                checks[-1] = dataclasses.replace(check, detail=check.detail + fitted.place_of_fault(call))
+                break
+        else:
+            if has_gate(options, file.outputs or ()):
+                checks += run_gate(
+                    options,
+                    fitted.data(options) or [call for _, call, is_own in calls if is_own],
+                    fitted.answer,
+                    runs,
+                    file.outputs or (),
+                )
+    return Report(file.backend.name, checks=checks)
+
+
+class _Fitted(Reference):
+    """The file in the reference's order. Outputs that only the reference has are taken to be right."""
+
+    def __init__(self, file: AnyFile, reference: Reference) -> None:
+        self._file, self._reference = file, reference
+        if file.outputs and reference.outputs:
+            matching(file.outputs, reference.outputs, len(reference.outputs), "outputs")
+
+    def _inputs(self, call: Tensors) -> Tensors:
+        return [call[index] for index in matching(self._file.inputs, self._reference.inputs, len(call), "inputs")]
+
+    def run(self, run: Callable[[Tensors], Tensors], call: Tensors) -> Tensors:
+        return run(self._inputs(call))
+
+    def answer(self, call: Tensors) -> Answer:
+        whole = self._reference.answer(call)
+        places = matching(self._file.outputs, self._reference.outputs, len(whole.outputs), "outputs")
+
+        def filled(outputs: Sequence[torch.Tensor]) -> Tensors:
+            if outputs is whole.outputs or len(outputs) != len(places):
+                return list(outputs)
+            return list((dict(enumerate(whole.outputs)) | dict(zip(places, outputs, strict=True))).values())
+
+        return Answer(
+            whole.outputs, lambda outputs: whole.as_result(filled(outputs)), lambda got: whole.judge(filled(got))
+        )
+
+    def data(self, options: Verify) -> Iterable[Tensors] | None:
+        reference = self._reference
+        if options.data is None:
+            return None
+        if isinstance(reference, EarlierFile) and not reference.signature:
+            return (reference.flat(batch, number) for number, batch in enumerate(options.data, 1))
+        return flat_calls(options.data, reference.signature)  # type: ignore[arg-type]
+
+    def place_of_fault(self, call: Tensors) -> str:
+        try:
+            name = self._reference.first_unlike(call, self._inputs(call))
+        except Exception:  # the mismatch is reported even if its source is not found
+            console.log.debug("locating the mismatch", exc_info=True)
+            return ""
+        return f"; the first layer that differs is `{name}`" if name else ""
