@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from exportkit.captured import Captured
 from exportkit.checking.gate import check_ranges_are_known
 from exportkit.checking.options import Quantize, Verify
 from exportkit.eager import wrappers
-from exportkit.errors import ExportError, InputError, NeedsFixedSizes, VerifyError
+from exportkit.errors import ExportError, InputError, NeedsFixedSizes, PassError, VerifyError
 from exportkit.extension.backend import Backend, checked_options
 from exportkit.extension.registry import answers
 from exportkit.graph.program import Program
@@ -30,6 +31,8 @@ from exportkit.stages.precision.int8 import Goal
 from exportkit.stages.prepare.stage import Prepared
 from exportkit.stages.verify.stage import UNCHECKED, cross_check
 
+_CAUTION = (0, 0.15, 0.4)
+
 
 def capture(prepared: Prepared, hide_tracing: bool = False) -> Captured:
     traced = capture_program(prepared.view, prepared.entries, prepared.free, hide_tracing)
@@ -38,11 +41,29 @@ def capture(prepared: Prepared, hide_tracing: bool = False) -> Captured:
 
 
 def build(captured: Captured, target: Target) -> Artifact:
+    """The search for integer layers sees a sample, so a file that misses the metric on all data is made again."""
+    goal, misses = _goal(captured, target), []
+    for caution in _CAUTION:
+        try:
+            return _build(captured, target, goal and dataclasses.replace(goal, caution=caution))
+        except VerifyError as error:
+            kinds = {check.kind for check in error.report.checks if check.status == "failed"} if error.report else ()
+            if not (goal and goal.gate and kinds == {"gate"}) or isinstance(goal.gate.data, Iterator):
+                raise
+            misses.append(error)
+        except PassError:
+            if not misses:
+                raise
+            break
+    raise misses[-1]
+
+
+def _build(captured: Captured, target: Target, goal: Goal | None) -> Artifact:
     backend = target.backend
     temporary = None if target.path else tempfile.TemporaryDirectory(prefix="exportkit-")
     path = target.path or Path(temporary.name, "model" + backend.suffix)  # type: ignore[union-attr]
     with store.staging(path, backend.recognizes) as staged:
-        program, goal = target.interface.applied(captured.on_host(staged.parent)), _goal(captured, target)
+        program = target.interface.applied(captured.on_host(staged.parent))
         precision, ranges = precision_name(target.precision), _input_ranges(captured.program, program, target.verify)
         program, changes = apply_precision(program, lambda: captured.plan(ranges).probes, precision, backend, goal)
         files = lower(program, backend, target.options, staged)

@@ -1,4 +1,4 @@
-"""Rewrites backends/exportkit_onnx/older_kernels.json: those of kernels.json that serve opsets 13 to 19 everywhere.
+"""Rewrites backends/exportkit_onnx/older_kernels.json: those of kernels.json that old runtimes have too.
 
 Run it with onnxruntime 1.15, the oldest for Python 3.11. That cannot list its kernels, so each is tried.
 It needs numpy 1, and so onnx 1.17.

@@ -33,7 +33,14 @@ jit = SimpleNamespace(
     trace_module=torch.jit._trace.trace_module,
 )
 BACKENDS = ("onnx", "torchscript", "pt2")
-SUFFIX = {"tensorrt": ".engine", "aoti": ".pt2", "onnx": ".onnx", "torchscript": ".pt", "pt2": ".pt2"}
+SUFFIX = {
+    "tensorrt": ".engine",
+    "aoti": ".pt2",
+    "onnx": ".onnx",
+    "torchscript": ".pt",
+    "pt2": ".pt2",
+    "openvino": ".xml",
+}
 
 
 def mlp(inputs=6, outputs=3):

@@ -21,13 +21,13 @@ def path(backend, tmp_path):
     return tmp_path / "mön dossier" / f"the model{SUFFIX[backend]}"
 
 
-MODEL = "model args kwargs {}*examples *methods *dynamic_shapes *modes"
+MODEL = "model args kwargs {}*examples *methods *dynamic_shapes *modes *outputs"
 SIGNATURES = {
-    "export": MODEL.format("*backend *path ") + " *precision *verify *options",
+    "export": MODEL.format("*backend *path ") + " *input_names *output_names *metadata *precision *verify *options",
     "capture": MODEL.format(""),
     "bench": MODEL.format("") + " *backends *precisions *device *options *verify",
     "load": "path device *devices *options",
-    "verify": "path model *options",
+    "verify": "path model *examples *outputs *options",
     "load_weights": "model checkpoint *key *ignore *allow_pickle",
     "unpin": "source destination inputs",
 }
@@ -35,7 +35,16 @@ SIGNATURES = {
 
 def test_public_api():
     errors = "Artifact Capture Checkpoint Export Input Lower Pass Prepare Verify".split()
-    others = {"Artifact", "Benchmark", "Call", "Captured", "Report", "Verify", *(f"{name}Error" for name in errors)}
+    others = {
+        "Artifact",
+        "Benchmark",
+        "Call",
+        "Captured",
+        "Quantize",
+        "Report",
+        "Verify",
+        *(f"{name}Error" for name in errors),
+    }
     assert set(exportkit.__all__) == {*SIGNATURES, *others}
     for name, wanted in SIGNATURES.items():
         parameters = inspect.signature(getattr(exportkit, name)).parameters.values()

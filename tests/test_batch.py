@@ -354,3 +354,36 @@ def test_file_that_a_job_fetches_is_no_change_but_an_edit_after_reading_is(tmp_p
     ]
     convert(jobs, tmp_path / "out")
     assert [result.status for result in convert(jobs, tmp_path / "out", dry_run=True)] == ["up to date", "planned"]
+
+
+def test_interface_gate_and_layout_in_a_job_file(tmp_path):
+    (tmp_path / "models.py").write_text(MODELS)
+    (tmp_path / "data").mkdir()
+    torch.save(torch.randn(64, 6), tmp_path / "data" / "a.pt")
+    (tmp_path / "jobs.toml").write_text("""
+        [[model]]
+        name = "served"
+        source = "models.py:linear"
+        init = { width = 300 }
+        inputs = ["float32[64,6]"]
+        dynamic_shapes = "static"
+        input_names = ["rows"]
+        output_names = { output = "y" }
+        metadata = { names = "a,b" }
+        layout = "triton"
+        quantize = { activations = "none" }
+        verify = { data = "data", metric = "cosine", at_least = 0.99, ranges = { y = [-inf, 100] } }
+    """)
+
+    def once():
+        (result,) = convert(tmp_path / "jobs.toml", tmp_path / "out")
+        assert not result.error, result.error
+        return result
+
+    first = once()
+    manifest = exportkit.load(tmp_path / "out" / first.path).manifest
+    assert (manifest.precision, manifest.metadata) == ("int8", {"names": "a,b"}) and "cosine is" in str(manifest.report)
+    assert 'name: "rows"' in (tmp_path / "out/served/onnx/served/config.pbtxt").read_text()
+    assert once().status != first.status
+    torch.save(torch.randn(64, 6), tmp_path / "data" / "b.pt")
+    assert once().status == first.status

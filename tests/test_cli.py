@@ -124,3 +124,67 @@ def test_input_specs_parse_or_raise_our_error(text):
             assert all(size >= 0 for size in input_specs.parse(candidate).shape)
         except exportkit.InputError as error:
             assert str(error)
+
+
+GATE = """
+import torch
+
+def batches():
+    return [(torch.randn(3, 6), "label") for _ in range(4)]
+
+def half(got, want):
+    return 0.5
+"""
+
+
+def test_interface_and_layout(run, tmp_path):
+    interface = ["--input-name", "rows", "--output-name", "output=y", "--metadata", "names=a=1,b", "--static"]
+    printed = run(
+        "export",
+        "my net.py:build",
+        "-i",
+        "float32[2,6]",
+        *interface,
+        "--option",
+        "opset=15",
+        "--layout",
+        "triton",
+        "-o",
+        "served",
+    )
+    assert "wrote    served/1/model.onnx" in printed and "rows: float32[2, 6]" in run("inspect", "served")
+    assert exportkit.load("served").manifest.metadata == {"names": "a=1,b"}
+    assert 'name: "y"' in (tmp_path / "served" / "config.pbtxt").read_text()
+    run("verify", "served")
+
+
+def test_gate_sets_the_exit_status(run, tmp_path):
+    (tmp_path / "gate.py").write_text(GATE)
+    (tmp_path / "data").mkdir()
+    torch.save(torch.nn.Linear(6, 300).state_dict(), "w.pth")
+    for number in range(5):
+        np.save(f"data/{number}.npy", torch.randn(4, 6).numpy())
+    model = ["my net.py:build", "--init", "width=300", "-w", "w.pth"]
+    export = ["export", *model, "-i", "float32[2,6]"]
+    run(*export, "--range", "output=..100", "--strict", "-o", "old.pt")
+    assert "cosine is" in run(
+        *export, "--calibration", "data", "--data", "data/*.npy", "--metric", "cosine", "--at-least", "0.99"
+    )
+    (tmp_path / "model.onnx.json").unlink()
+    for reference in (["--model", *model], ["--against", "old.pt"]):
+        gate = [
+            "verify",
+            "model.onnx",
+            *reference,
+            "--data",
+            "gate.py:batches",
+            "--metric",
+            "gate.py:half",
+            "--at-least",
+        ]
+        run(*gate, "0.5")
+        assert "half is 0.5" in run(*gate, "0.6", "--report", "failed.json", status=1)
+        assert "failed" in (tmp_path / "failed.json").read_text()
+    assert "names no tensor file" in run(*export, "--data", "dta/*.npy", status=1)
+    assert "is not a range" in run(*export, "--range", "output=1", status=1)
+    assert "turns off the check" in run(*export, "--no-verify", "--strict", status=1)

@@ -115,8 +115,11 @@ class Builder:
     def available(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if dtype == torch.float64 and self.dialect.without_float64 else dtype
 
+    def _kernels(self, op_type: str, parameter: str) -> frozenset[torch.dtype]:
+        return dtypes.runnable(op_type, parameter, self.opset, self.dialect.oldest_kernels)
+
     def _runnable(self, op_type: str, parameter: str, dtype: torch.dtype) -> torch.dtype:
-        kernels = dtypes.runnable(op_type, parameter, self.opset)
+        kernels = self._kernels(op_type, parameter)
         if dtype in self.dialect.native and op_type in dtypes.ALLOWED_IN_BFLOAT16.difference(
             self.dialect.without_native
         ):
@@ -193,9 +196,7 @@ class Builder:
         results = []
         for index, name in enumerate(self.node(op_type, values, outputs, attributes)):
             kind = schema.outputs[min(index, len(schema.outputs) - 1)].type_str
-            made = Value(
-                self, name, dtype or running.get(kind) or next(iter(dtypes.runnable(op_type, kind, self.opset)))
-            )
+            made = Value(self, name, dtype or running.get(kind) or next(iter(self._kernels(op_type, kind))))
             results.append(made if dtype or kind not in bound else made.to(bound[kind]))
         return results[0] if outputs == 1 else results
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from onnx import TensorProto
 
-from exportkit_onnx.opsets import USUAL, schema
+from exportkit_onnx.opsets import schema
 
 _NAMES = {
     **{torch.float32: "float", torch.float64: "double", torch.float16: "float16", torch.bfloat16: "bfloat16"},
@@ -40,11 +40,11 @@ ALLOWED_IN_BFLOAT16 = set(
 
 
 @functools.cache
-def _kernels(opset: int) -> dict[str, set[str]]:
+def _kernels(opset: int, of_oldest: bool) -> dict[str, set[str]]:
     """Written by scripts/list_*onnx_kernels.py. A dtype may be followed by the first opset that has its kernel."""
-    table = json.loads(
-        Path(__file__).with_name("kernels.json" if opset >= USUAL else "older_kernels.json").read_bytes()
-    )
+    table = {}
+    for name in ["kernels.json", "older_kernels.json"][: 1 + of_oldest]:
+        table |= json.loads(Path(__file__).with_name(name).read_bytes())
     entries = {key: [word.partition(":") for word in text.split()] for key, text in table.items()}
     return {
         key: {f"tensor({name})" for name, _, since in words if int(since or 0) <= opset}
@@ -53,10 +53,10 @@ def _kernels(opset: int) -> dict[str, set[str]]:
 
 
 @functools.cache
-def runnable(op_type: str, parameter: str, opset: int) -> frozenset[torch.dtype]:
+def runnable(op_type: str, parameter: str, opset: int, of_oldest: bool) -> frozenset[torch.dtype]:
     """The dtypes that the standard allows for a type parameter, and that the CPU provider runs."""
     constraints = schema(op_type, opset).type_constraints
     allowed = next((c.allowed_type_strs for c in constraints if c.type_param_str == parameter), [parameter])
-    names = _kernels(opset).get(f"{op_type}.{parameter}") or set(allowed)
+    names = _kernels(opset, of_oldest).get(f"{op_type}.{parameter}") or set(allowed)
     halves = {"tensor(float16)"} if "tensor(float)" in names else set()  # onnxruntime casts those by itself
     return frozenset(FROM_NAME[name] for name in (names | halves).intersection(allowed) if name in FROM_NAME)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +94,8 @@ def build_model(
     (method,) = program.methods.values()
     has_blocks = any(node.target is quantized_weight and node.args[3] for node in program.nodes())
     opset = options.opset or (opsets.FOR_BLOCKS if has_blocks else opsets.USUAL)
+    if options.opset:
+        dialect = dataclasses.replace(dialect, oldest_kernels=True)
     signature, translator = method.signature, Translator(options, dialect, opset)
     builder = translator.builder
     ports = [_port_info(port) for port in signature.inputs]

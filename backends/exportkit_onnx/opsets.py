@@ -34,7 +34,7 @@ def ir_version(opset: int) -> int:
 
 
 @functools.cache
-def _runs(opset: int) -> bool:
+def runs(opset: int) -> bool:
     from exportkit_onnx.runner import open_session, smallest_model
 
     try:
@@ -45,8 +45,8 @@ def _runs(opset: int) -> bool:
 
 
 def check_supported(opset: Any) -> None:
-    if type(opset) is not int or opset < OLDEST or (opset > USUAL and not _runs(opset)):
-        newest = next(filter(_runs, range(onnx.defs.onnx_opset_version(), 0, -1)))
+    if type(opset) is not int or opset < OLDEST or (opset > USUAL and not runs(opset)):
+        newest = next(filter(runs, range(onnx.defs.onnx_opset_version(), 0, -1)))
         raise InputError(f"opset={opset!r} is not available.", fix=f"choose from {OLDEST} to {newest}.")
 
 
@@ -102,7 +102,9 @@ def _gelu(g: Builder, x: Value, approximate: str) -> Value:
 
 
 def _reduction(op_type: str) -> Callable[..., Any]:
-    return lambda g, x, axes=None, **named: NotImplemented if axes is None else g.op(op_type, x, axes=axes, **named)
+    return lambda g, x, *axes, **named: (
+        g.op(op_type, x, axes=axes[0], **named) if axes and axes[0] is not None else NotImplemented
+    )
 
 
 def _grid_sample(g: Builder, x: Value, grid: Value, mode: str, **named: Any) -> Any:

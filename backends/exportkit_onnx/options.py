@@ -45,6 +45,7 @@ class Dialect:
     native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
     without_native: tuple[str, ...] = ()  # operators that are exceptions to that
     signed_weights: bool = False  # a model's own int8 weights must stay so
+    oldest_kernels: bool = False  # it has only the dtypes that the first onnxruntime of the opset had
     whole_blocks: bool = False  # the last block of a quantised weight may not be short
     fused: bool = False  # may use onnxruntime's own operators
     checks_as_outputs: bool = False  # each a bool named by its message, for a runtime with assertions of its own

@@ -27,6 +27,8 @@ Tensors = list[Tensor]
 
 def _top1(got: Any, want: Any) -> float:
     ours, theirs = (trees.tensors_of(result)[0] for result in (got, want))
+    if ours.shape != theirs.shape:
+        return 0.0
     if theirs.is_floating_point():
         ours, theirs = ours.argmax(-1), theirs.argmax(-1)
     return (ours == theirs).double().mean().item()
@@ -35,6 +37,8 @@ def _top1(got: Any, want: Any) -> float:
 def _cosine(got: Any, want: Any) -> float:
     """The mean over rows, in the worst output."""
     pairs = [pair for pair in zip(*map(trees.tensors_of, (got, want)), strict=True) if pair[1].is_floating_point()]
+    if any(ours.shape != theirs.shape for ours, theirs in pairs):
+        return 0.0
     rows = ([torch.atleast_2d(tensor).flatten(1).double() for tensor in pair] for pair in pairs)
     return min(torch.cosine_similarity(a, b, eps=1e-100).where((a != b).any(1), 1).mean().item() for a, b in rows)
 
@@ -87,13 +91,8 @@ def run_gate(
     names: Sequence[str],
 ) -> list[Check]:
     """`files` runs the file on each device, and `names` are its outputs'. A metric replaces the tolerance."""
-    totals, worst, rows, count, skipped = (
-        dict.fromkeys(files, 0.0),
-        dict.fromkeys(files, 0.0),
-        0,
-        0,
-        dict.fromkeys(files, 0),
-    )
+    totals, worst, skipped = (dict.fromkeys(files, 0.0) for _ in range(3))
+    rows = count = 0
     for count, call in enumerate(calls, 1):
         progress(f"checking batch {count} of the data")
         answer, name = ask(call), f"batch {count} of the data"
@@ -117,7 +116,7 @@ def run_gate(
     name, checks = f"{count} batches of {'the examples' if options.data is None else 'the data'}", []
     for label, total in totals.items():
         if options.at_least is None:
-            detail = f"rounding decides the reference's own result in {skipped[label]}" if skipped[label] else ""
+            detail = f"rounding decides the reference's own result in {skipped[label]:.0f}" if skipped[label] else ""
             checks.append(Check(name, label, "not run" if detail else "passed", detail, worst[label], kind="gate"))
         else:
             title, mean = str(getattr(options.metric, "__name__", options.metric)), total / max(rows, 1)

@@ -24,7 +24,7 @@ from exportkit.checking.precise import Rounding, Target, within
 from exportkit.checking.scales import Scale, real
 from exportkit.errors import brief
 from exportkit.graph import interpreter, subprograms
-from exportkit.graph.edit import ASSERTIONS, reached_by_inputs, value_operands
+from exportkit.graph.edit import ASSERTIONS, aten, reached_by_inputs, value_operands
 from exportkit.graph.program import Program, describe, graphs_in, outputs_of
 
 Tensors = list[Tensor]
@@ -62,6 +62,14 @@ class Finding:
 def fixed_axes(fake: Any) -> list[int]:
     sizes = map(_torch.expression, fake.shape)
     return [dim for dim, size in enumerate(sizes) if isinstance(size, int) and size > 1]
+
+
+def _widened_from(node: Node) -> torch.dtype | None:
+    """The half type, if the node casts one to float32."""
+    if _torch.packet(node.target) is not aten.to or node.meta["val"].dtype != torch.float32:
+        return None
+    source = node.all_input_nodes[0].meta["val"].dtype
+    return source if source in precise.HALVES else None
 
 
 def _results(node: Node) -> list[Node | None]:
@@ -182,6 +190,8 @@ class _Replay:
             if node in self._equivalent:
                 continue
             got, axes, name = [self._found[node]], fixed_axes(node.meta["val"]), [describe(node).replace("`", "")]
+            if narrower := _widened_from(node):  # a runtime may have skipped the rounding before it
+                got, want = [got[0].to(narrower)], want.to(narrower)
             scale = Scale([want], axes).at(real(want))
             if node in usual and is_inexact(want):
                 scale = scale.maximum(Scale([usual[node]], []).at(real(want)))

@@ -119,11 +119,15 @@ def _slots(value: Any) -> Iterator[Variable]:
 def _contents(holder: Any) -> Any:
     if not isinstance(holder, dict):
         return list(holder)
+    if not dict.__len__(holder):  # a lazy mapping would load all that it can offer
+        return {}
     # A subclass's `__getitem__` may give something other than what it holds. A plain copy hashes no key again.
     return dict(holder if type(holder).__getitem__ is dict.__getitem__ else holder.items())
 
 
 def _same(holder: Any, saved: Any) -> bool:
+    if isinstance(holder, dict) and not dict.__len__(holder):
+        return not saved
     if len(holder) != len(saved):
         return False
     if isinstance(saved, dict):

@@ -93,7 +93,7 @@ def weight(g: Builder, steps: Any, scales: Any, bits: int, block: int) -> Value:
     check_node("DequantizeLinear", 2, {"block_size": block}, g.opset)
     if g.dialect.whole_blocks and (missing := -(rows := steps.shape[0]) % block):
         padded = g.constant(torch.nn.functional.pad(steps.const, (0, 0, 0, missing)))
-        return g.Slice(weight(g, padded, scales, bits, block), [0], [rows], [0])
+        return g.slice(weight(g, padded, scales, bits, block), 0, 0, rows)
     if bits == 4:
         packed = _nibbles(steps.const.flatten())
         packed.header = {"dims": steps.shape, "data_type": onnx.TensorProto.INT4}  # type: ignore[attr-defined]

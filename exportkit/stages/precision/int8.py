@@ -45,6 +45,7 @@ class Goal:
     wishes: Quantize
     verify: Verify | None = None
     calibration: Calibration = field(default_factory=Calibration)
+    caution: float = 0  # the share of the layers that gets more bits, beyond those that the search finds
 
     @property
     def gate(self) -> Verify | None:
@@ -200,6 +201,8 @@ class _Search:
                 key=lambda kept: not self._first_miss(self._widened(kept), self.probes),
             )
             chosen = self._widened(count)
+        if self.goal.caution:
+            chosen = self._widened(count := count + math.ceil(self.goal.caution * (len(self.layers) - count)))
         return chosen, self._ranked[:count] if count else []
 
     @functools.cached_property

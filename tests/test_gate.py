@@ -1,0 +1,161 @@
+"""The user's own conditions, and `verify` of files that another tool or an earlier release wrote."""
+
+import copy
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import exportkit
+from exportkit import InputError, Verify, VerifyError
+from exportkit.extension.registry import find_backend
+from support import Net, jit, mlp, rows
+
+
+def loader(count=10):
+    return DataLoader(TensorDataset(torch.randn(count, 6), torch.zeros(count)), batch_size=4)
+
+
+def test_metric_is_the_mean_over_the_rows_of_a_loader():
+    seen = []
+
+    def metric(got, want):
+        seen.append((type(got), len(got["y"])))
+        return len(got["y"]) == 4
+
+    model = Net(lambda s, x: {"y": s.a(x)})
+    report = exportkit.export(model, *rows(2), verify=Verify(data=loader(), metric=metric, at_least=0.8)).report
+    assert seen == [(dict, 4), (dict, 4), (dict, 2)] and "metric is 0.8" in str(report)
+    with pytest.raises(VerifyError, match=r"metric is 0\.8, and must be at least 0\.81"):
+        exportkit.export(model, *rows(2), verify=Verify(data=loader(), metric=metric, at_least=0.81))
+
+
+def test_metric_that_is_nan_fails():
+    with pytest.raises(VerifyError, match="nan"):
+        exportkit.export(mlp(), *rows(2), verify=Verify(metric=lambda got, want: float("nan"), at_least=0))
+
+
+def test_data_is_read_one_batch_at_a_time():
+    events = []
+
+    def batches():
+        for _ in range(3):
+            events.append("read")
+            yield torch.randn(2, 6)
+
+    gate = Verify(data=batches(), metric=lambda got, want: events.append("judge") or 1, at_least=1)
+    exportkit.export(mlp(), *rows(2), verify=gate)
+    assert events == ["read", "judge"] * 3
+
+
+def test_data_finds_what_no_probe_does(tmp_path):
+    model, path = Net(lambda s, x: s.a(x)), tmp_path / "m.onnx"
+    exportkit.export(Net(lambda s, x: model.a(x.clamp(max=1e7)), a=model.a), *rows(2), path=path)
+    assert exportkit.verify(path, model, examples=rows(2)).status == "passed"
+    with pytest.raises(VerifyError, match="batch 2 of the data"):
+        exportkit.verify(path, model, options=Verify(data=[torch.randn(2, 6), torch.full((2, 6), 1e9)]))
+
+
+def test_ranges_bound_probes_and_outputs():
+    seen = []
+
+    def forward(self, x):
+        seen.append(x.min().item()) if type(x) is torch.Tensor and x.numel() and x.device.type == "cpu" else None
+        return x.sqrt() - 1
+
+    example = torch.rand(2, 6) + 1
+    exportkit.export(Net(forward), example, verify=Verify(ranges={"input_0": (1, None), "output": (0, None)}))
+    assert len(set(seen)) > 2 and min(seen) >= 1
+    with pytest.raises(VerifyError, match="outside its range"):
+        exportkit.export(Net(forward), example, verify=Verify(ranges={"output": (0.5, None)}))
+    with pytest.raises(InputError, match="no input or output"):
+        exportkit.export(Net(forward), example, verify=Verify(ranges={"outpt": (0, None)}))
+
+
+def test_strict_fails_a_check_that_was_not_run():
+    class Full(type(find_backend("torchscript"))):
+        def load(self, path, device):
+            run = super().load(path, device)
+
+            def run_small(method, inputs):
+                if len(inputs[0]) > 2:
+                    raise torch.OutOfMemoryError
+                return run(method, inputs)
+
+            return run_small
+
+    assert any(check.status == "not run" for check in exportkit.export(mlp(), *rows(2), backend=Full()).report.checks)
+    with pytest.raises(VerifyError, match="strict"):
+        exportkit.export(mlp(), *rows(2), backend=Full(), verify=Verify(strict=True))
+    assert exportkit.export(mlp(), *rows(2), verify=Verify(strict=True)).report.status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"metric": "top1"}, "needs the number"),
+        ({"metric": "top", "at_least": 1}, "top1"),
+        ({"data": torch.ones(2, 6)}, "iterable of calls"),
+        ({"data": []}, "is empty"),
+        ({"data": [torch.ones(2, 6).double()]}, "Batch 1 of the data does not fit"),
+        ({"ranges": {"output": (1, 0)}}, "lower end first"),
+        ({"metric": lambda got, want: got - want, "at_least": 0}, "The metric fails"),
+    ],
+)
+def test_bad_gate_is_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        exportkit.export(mlp(), *rows(2), verify=Verify(**settings))
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    """A model, and the file that torch's own exporter writes of it."""
+    layers = {"stem": nn.Linear(6, 8), "act": nn.Tanh(), "middle": nn.Linear(8, 8), "head": nn.Linear(8, 3)}
+    model, path = nn.Sequential(), tmp_path / "other.onnx"
+    for name, layer in layers.items():
+        model.add_module(name, layer)
+    torch.onnx.export(model.eval(), rows(2)[0], path, dynamic_shapes=({0: "n"},), external_data=False, verbose=False)
+    return model, path
+
+
+def test_another_tools_file_and_its_first_wrong_layer(foreign):
+    model, path = foreign
+    assert exportkit.verify(path, model, examples=rows(3)).status == "passed"
+    assert exportkit.verify(path, model, options=Verify(data=loader(), metric="top1", at_least=1)).status == "passed"
+    model.middle.bias.data += 0.1
+    with pytest.raises(VerifyError, match="first .*`middle`"):
+        exportkit.verify(path, model, examples=rows(3))
+    with pytest.raises(exportkit.ArtifactError, match="no manifest"):
+        exportkit.verify(path)
+
+
+def test_traced_file_that_froze_a_branch_on_the_batch(tmp_path):
+    model = Net(lambda s, x: s.a(x) if len(x) > 1 else s.b(x))
+    jit.save(jit.trace(model, rows(2)[0]), tmp_path / "traced.pt")
+    with pytest.raises(VerifyError, match="batch=1"):
+        exportkit.verify(tmp_path / "traced.pt", model, examples=rows(2))
+
+
+def test_file_that_an_optimiser_has_rewritten(tmp_path):
+    import onnxslim
+
+    path = exportkit.export(model := mlp(), *rows(2), path=tmp_path / "m.onnx").path
+    onnx.save(onnxslim.slim(str(path)), slim := tmp_path / "slim.onnx")
+    for reference in (model, path):
+        assert exportkit.verify(slim, reference, examples=rows(4)).status == "passed"
+
+
+def test_new_file_against_the_previous_release(tmp_path):
+    old, new = exportkit.export(model := mlp(), *rows(2), path=tmp_path / "old.onnx").path, tmp_path / "new.pt"
+    exportkit.export(model, *rows(2), path=new)
+    assert exportkit.verify(new, old).status == "passed"
+    (tuned := copy.deepcopy(model))[2].bias.data += 0.01
+    exportkit.export(tuned, *rows(2), path=new)
+    with pytest.raises(VerifyError):
+        exportkit.verify(new, old)
+    assert exportkit.verify(new, old, options=Verify(data=loader(), metric="top1", at_least=1)).status == "passed"
+    exportkit.export(mlp(outputs=4), *rows(2), path=new)
+    with pytest.raises(VerifyError):
+        exportkit.verify(new, old, options=Verify(data=loader(), metric="top1", at_least=0.01))

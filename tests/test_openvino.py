@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import exportkit
+from exportkit.testing import check_backend
+from exportkit_openvino.library import core
+from support import Net, assert_same, convnet, mlp, python, rows
+
+
+def test_conformance():
+    assert set(check_backend("openvino").values()) == {"passed"}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("fp16", 0.01), ("bf16", 0.05)])
+def test_file_runs_without_exportkit(precision, tolerance, tmp_path):
+    model, x = convnet(), torch.randn(5, 3, 8, 8)
+    settings = {"input_names": ["images"], "output_names": ["logits"], "metadata": {"names": "a,<b>"}}
+    exportkit.export(model, x[:2], path=tmp_path / "m.xml", precision=precision, **settings)
+    graph = core().read_model(tmp_path / "m.xml")
+    assert graph.get_rt_info(["metadata", "names"]).astype(str) == "a,<b>"
+    compiled = core().compile_model(graph, "CPU", {"EXECUTION_MODE_HINT": "ACCURACY"})
+    assert_same(torch.tensor(compiled({"images": x.numpy()})["logits"]), model(x), tolerance)
+
+
+def test_refused_call_on_one_thread_leaves_no_stale_answer():
+    model, (x,) = mlp(), *rows(2)
+    path = (
+        artifact := exportkit.export(model, x, backend="openvino", dynamic_shapes=({0: torch.export.Dim("n", max=8)},))
+    ).path
+    loaded = exportkit.load(path, "CPU", options={"INFERENCE_NUM_THREADS": 1})
+    for _ in range(2):
+        assert_same(loaded(x), artifact(x))
+        with pytest.raises(exportkit.InputError, match=r"valid only for n <= 8\."):
+            loaded(torch.randn(9, 6))
+
+
+def test_integers_beyond_32_bits_are_refused():
+    artifact = exportkit.export(Net(lambda s, x: x + 1), torch.arange(3), backend="openvino")
+    with pytest.raises(exportkit.ExportError, match="32 bits"):
+        artifact(torch.tensor([1 << 40]))
+
+
+def test_bench_includes_it():
+    benchmark = exportkit.bench(mlp(), *rows(2), backends=["openvino"], device="cpu")
+    assert benchmark.fastest.manifest.backend == "openvino"
+
+
+def test_telemetry_is_not_loaded():
+    code = """
+import sys, torch, exportkit
+exportkit.export(torch.nn.Linear(2, 2), torch.ones(2, 2), backend="openvino", verify=False)
+print([name for name in sys.modules if name.startswith("openvino_telemetry")])
+"""
+    assert python(code).strip() == "[]"
