@@ -21,7 +21,7 @@ def test_table_plot_and_fastest(tmp_path):
     model, (x,) = torch.nn.DataParallel(mlp()), *rows(16)
     result = exportkit.bench(model, x, precisions=["int8"], device="cpu")
     timed = {row.label: row for row in result.rows if row.latency}
-    assert timed.keys() == {"eager", "onnx int8", *BACKENDS}
+    assert timed.keys() == {"eager", "onnx int8", "openvino", "openvino int8", *BACKENDS}
     assert timed["onnx"].error < 1e-5 < timed["onnx int8"].error < 0.14
     assert all(row.throughput == 16 / row.latency and row.size for row in timed.values())
     best = min((row for row in timed.values() if row.backend != "eager"), key=lambda row: row.latency)
@@ -76,7 +76,7 @@ def test_auto_never_overwrites_a_file_that_was_not_named(tmp_path):
     ("settings", "message"),
     [
         ({"verify": False}, "cannot be off"),
-        ({"precisions": ["int4"]}, "not a precision"),
+        ({"precisions": ["int3"]}, "not a precision"),
         ({"backends": ["onx"]}, "did you mean"),
         ({"backends": ["pt2"], "options": [OnnxOptions()]}, "None of the backends"),
     ],

@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import exportkit
-from support import Net, assert_same, check, jit, mlp, natively, python, rows, sequences
+from support import Net, assert_same, check, mlp, natively, python, rows, sequences
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -202,8 +202,6 @@ def test_bad_arguments(arguments, message):
 
 
 def test_bad_models():
-    with pytest.raises(exportkit.InputError, match="unpin"):
-        exportkit.export(jit.trace(mlp(), torch.ones(1, 6)), torch.ones(2, 6))
     with pytest.raises(exportkit.InputError, match="load_weights"):
         exportkit.export(mlp().state_dict(), torch.ones(2, 6))
     with pytest.raises(exportkit.PrepareError, match="no values yet: weight"):

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import exportkit
 from exportkit import InputError, Verify, VerifyError
-from exportkit.extension.registry import find_backend
 from support import Net, jit, mlp, rows
 
 
@@ -75,20 +74,10 @@ def test_ranges_bound_probes_and_outputs():
 
 
 def test_strict_fails_a_check_that_was_not_run():
-    class Full(type(find_backend("torchscript"))):
-        def load(self, path, device):
-            run = super().load(path, device)
-
-            def run_small(method, inputs):
-                if len(inputs[0]) > 2:
-                    raise torch.OutOfMemoryError
-                return run(method, inputs)
-
-            return run_small
-
-    assert any(check.status == "not run" for check in exportkit.export(mlp(), *rows(2), backend=Full()).report.checks)
+    model = Net(lambda s, x: x * 2 if len(x) > 10**9 else x)
+    assert any(check.status == "not run" for check in exportkit.export(model, *rows(2)).report.checks)
     with pytest.raises(VerifyError, match="strict"):
-        exportkit.export(mlp(), *rows(2), backend=Full(), verify=Verify(strict=True))
+        exportkit.export(model, *rows(2), verify=Verify(strict=True))
     assert exportkit.export(mlp(), *rows(2), verify=Verify(strict=True)).report.status == "passed"
 
 

@@ -91,7 +91,7 @@ def test_file_beyond_the_budget_is_refused(monkeypatch, tmp_path):
 def test_small_fault_cannot_hide_in_the_budget(monkeypatch):
     exportkit.export(mlp(), *rows(2))
     monkeypatch.setitem(registry.EMITTERS, "tanh", lambda g, x: g.Tanh(x) * 1.002)
-    with pytest.raises(exportkit.VerifyError, match="before rounding to int8"):
+    with pytest.raises(exportkit.VerifyError, match="before rounding to integers"):
         exportkit.export(mlp(), *rows(16), precision="int8")
 
 
@@ -120,7 +120,7 @@ def test_tensorrt_gets_symmetric_pairs_and_builds():
     artifact = exportkit.export(residual(), *rows(4, shape=(3, 16, 16)), backend="tensorrt", precision="int8")
     assert any("100%" in note for note in artifact.report.changed)
     assert {check.device for check in artifact.report.checks if check.status == "passed"} >= {
-        "cpu (before rounding to int8)"
+        "cpu (before rounding to integers)"
     }
 
 

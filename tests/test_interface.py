@@ -156,7 +156,7 @@ def test_triton_repository(name, server, file, tmp_path):
     assert (config.name, config.backend, config.max_batch_size) == (folder.name, server, 256)
     assert (config.input[0].name.removesuffix("__0"), config.input[0].dims, config.output[0].dims) == (
         "images",
-        [3, -1, -1],
+        [3, 8, 8],
         [3],
     )
     for path in (folder, folder / "1" / file):

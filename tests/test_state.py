@@ -156,3 +156,23 @@ def test_state_that_starts_as_none(is_buffer, backend):
             assert_same(artifact(x), model(x))
         artifact.reset()
         model.hidden = model.level = None
+
+
+def test_lazy_mapping_is_not_loaded():
+    class Lazy(dict):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, key):
+            return 2
+
+        def items(self):
+            raise ImportError("an entry cannot be loaded")
+
+    check(
+        Net(lambda s, x: x * s.table["scale"], table=Lazy()),
+        rows(2),
+        rows(3),
+        backends=["onnx"],
+        reference=lambda x: x * 2,
+    )

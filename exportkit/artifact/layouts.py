@@ -74,7 +74,7 @@ def plan(
         (scratch / "config.pbtxt").write_text(triton.config(path.name, manifest, backend.triton[0]), encoding="utf-8")
         return Plan(path / "1" / backend.triton[1], path, scratch)
     if hub_files is None:
-        fix = "export a transformers or sentence-transformers model, and save the artifact that `export` returns."
+        fix = "export a model of Hugging Face's libraries, and save the artifact that `export` returns."
         raise InputError("The huggingface layout needs the model's configuration, which this artifact lacks.", fix=fix)
     try:
         hub_files(scratch)

@@ -86,7 +86,7 @@ def _is_machinery(module: str) -> bool:
 def members_of(value: Any) -> Iterable[tuple[Any, Any]]:
     """What a container or a plain object holds, by key."""
     if isinstance(value, dict):
-        return value.items()
+        return value.items() if dict.__len__(value) else ()  # a lazy mapping would load all that it can offer
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         return enumerate(value)
     if isinstance(value, _LEAVES) or _is_machinery(type(value).__module__):
@@ -119,7 +119,7 @@ def _slots(value: Any) -> Iterator[Variable]:
 def _contents(holder: Any) -> Any:
     if not isinstance(holder, dict):
         return list(holder)
-    if not dict.__len__(holder):  # a lazy mapping would load all that it can offer
+    if not dict.__len__(holder):
         return {}
     # A subclass's `__getitem__` may give something other than what it holds. A plain copy hashes no key again.
     return dict(holder if type(holder).__getitem__ is dict.__getitem__ else holder.items())

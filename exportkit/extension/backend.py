@@ -60,9 +60,7 @@ class Backend(ABC):
     runs_on_torch: ClassVar[bool] = False  # then `load_placed` exists, and files are checked on simulated GPUs
     constants_follow_device: ClassVar[bool] = False  # there, tensors that `load_placed` cannot reach move all the same
     embeds_metadata: ClassVar[bool] = False  # `lower` puts the program's into the native file
-    triton: ClassVar[tuple[str, str] | None] = (
-        None  # Triton's backend for the format, and the file name that it expects
-    )
+    triton: ClassVar[tuple[str, str] | None] = None  # Triton's backend for the format, and its name for the file
     is_fork_safe: ClassVar[bool] = False  # `lower` starts no thread, so a batch worker may run it once before it forks
 
     @abstractmethod

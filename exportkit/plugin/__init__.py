@@ -28,6 +28,7 @@ from exportkit.graph.edit import ASSERTIONS, arguments, is_random, remove_dead_n
 from exportkit.graph.fold_batch_norm import fold_batch_norm
 from exportkit.graph.functionalize import restore_in_place
 from exportkit.graph.guards import Guard
+from exportkit.graph.integer_operators import dynamic_product, quantized_weight
 from exportkit.graph.markers import with_own_symbol
 from exportkit.graph.program import (
     Method,
@@ -42,7 +43,7 @@ from exportkit.graph.program import (
     operator_name,
     outputs_of,
 )
-from exportkit.graph.quantization import Int8Scheme, dynamic_product, quantized_weight
+from exportkit.graph.quantization import Int8Scheme
 from exportkit.graph.rows import allow_empty_batch
 from exportkit.graph.subprograms import first_failing
 from exportkit.graph.to_exported import owned_weights

@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 from exportkit import _torch
 from exportkit.checking.options import Quantize
 from exportkit.graph.edit import add_weight, aten, emit, replace
+from exportkit.graph.integer_operators import dynamic_product, quantized_weight
 from exportkit.graph.program import Program
-from exportkit.graph.quantization import Int8Scheme, dynamic_product, quantized_weight
+from exportkit.graph.quantization import Int8Scheme
 from exportkit.stages.precision.calibration import Spread
 from exportkit.stages.precision.int8_layers import Layer, Linear, is_convolution, linear_parts, products_by_input
 

@@ -283,15 +283,14 @@ class Merge:
 
     def _number(self, values: Sequence[Any], given: Sequence[Any]) -> Builder:
         dtype = number_dtype(given)
-        index = self._part(
-            lambda way: (
-                torch.zeros((), dtype=dtype)
-                if values[way] is MISSING
-                else tensor_of(_within_64_bits(values[way])).to(dtype)
-            ),
-            dtype,
-            [],
-        )
+
+        def made(way: int) -> Tensor:
+            if values[way] is MISSING:
+                return torch.zeros((), dtype=dtype)
+            tensor = tensor_of(_within_64_bits(values[way]))
+            return tensor if tensor.dtype == dtype else tensor.to(dtype)  # an idle cast would move its node here
+
+        index = self._part(made, dtype, [])
         self.outline.append(is_count := dtype == torch.int64 and all(_at_least(value, 0) for value in given))
 
         def build(results: Sequence[Tensor]) -> Any:
