@@ -1,6 +1,7 @@
 """The user's own conditions, and `verify` of files that another tool or an earlier release wrote."""
 
 import copy
+import dataclasses
 
 import onnx
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import exportkit
 from exportkit import InputError, Verify, VerifyError
+from exportkit.extension.registry import find_backend
 from support import Net, jit, mlp, rows
 
 
@@ -74,10 +76,19 @@ def test_ranges_bound_probes_and_outputs():
 
 
 def test_strict_fails_a_check_that_was_not_run():
-    model = Net(lambda s, x: x * 2 if len(x) > 10**9 else x)
-    assert any(check.status == "not run" for check in exportkit.export(model, *rows(2)).report.checks)
+    class Elsewhere(type(find_backend("onnx"))):
+        def lower(self, program, path, options):
+            return dataclasses.replace(
+                super().lower(program, path, options),
+                device_type="xpu",
+                runs_on="an XPU",
+                stand_in=find_backend("onnx"),
+            )
+
+    report = exportkit.export(mlp(), *rows(2), backend=Elsewhere()).report
+    assert any(check.status == "not run" for check in report.checks)
     with pytest.raises(VerifyError, match="strict"):
-        exportkit.export(model, *rows(2), verify=Verify(strict=True))
+        exportkit.export(mlp(), *rows(2), backend=Elsewhere(), verify=Verify(strict=True))
     assert exportkit.export(mlp(), *rows(2), verify=Verify(strict=True)).report.status == "passed"
 
 

@@ -19,7 +19,7 @@ from exportkit.checking.precise import Target, within
 from exportkit.checking.probe import Probe
 from exportkit.checking.scales import noise_level, real, typical
 from exportkit.checking.segments import CUTS, Finding, Segments
-from exportkit.graph.program import Program, graphs_in, operator_name
+from exportkit.graph.program import Program, graphs_in, is_quantized
 from exportkit.reporting.report import Status
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "int4": torch.int8}
@@ -270,7 +270,7 @@ class Elementwise(Accuracy):
         if (link := within(got, twins, probe.names, precise.LAST_CEILING)).agrees:
             cause = "near-ties decide" if cut == "near-ties" else "rounding errors grow in"
             return "passed", f"checked in segments, as {cause} the model's own result"
-        if _is_quantized(probe):
+        if is_quantized(probe.program()):
             if probe.out_of_distribution:
                 return "not run", "rounding decides the model's own result here"
             if Budget().judge(probe, got).status == "passed":  # a runtime joins Q/DQ pairs into integer kernels
@@ -280,10 +280,6 @@ class Elementwise(Accuracy):
             cut != "near-ties" or all(map(_is_as_noisy_elsewhere, got, twins)) or probe.has_near_ties
         )
         return ("not run", "rounding decides the model's own result here") if is_open else None
-
-
-def _is_quantized(probe: Probe) -> bool:
-    return any("quantize_per" in operator_name(node) for node in probe.program().nodes() if node.op == "call_function")
 
 
 def _is_as_noisy_elsewhere(got: Tensor, target: Target) -> bool:

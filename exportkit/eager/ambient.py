@@ -6,6 +6,7 @@ import dis
 import functools
 import gc
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -91,14 +92,15 @@ class Ambient:
         self._seen: dict[int, Any] = {}
         self._owners: list[Any] = []
         self._names = {"forward", "__call__", "__getattr__", "__getitem__", *methods}
-        self._stored: set[str] = set()
+        self._stored: dict[str | None, set[str]] = defaultdict(set)  # by a library's module, which knows its classes
         self._texts: set[str] = set()
         self._pending = list(held)
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
             for owner in self._owners:
-                created = self._stored if isinstance(owner, type) else ()
+                homes = {None, *(base.__module__ for base in owner.__mro__)} if isinstance(owner, type) else ()
+                created = {name for home in homes for name in self._stored.get(home, ())}
                 for name in (*self._names & vars(owner).keys(), *created):
                     if (id(owner), name) not in self._seen:
                         self._seen[id(owner), name] = owner  # type: ignore[index]
@@ -138,7 +140,8 @@ class Ambient:
             return
         self._names |= _names(code)
         self._texts.update(text for part in _nested(code) for text in part.co_consts if isinstance(text, str))
-        self._stored |= _assigned(code, "STORE_ATTR")
+        home = function.__module__ if "site-packages" in str(function.__globals__.get("__file__")) else None
+        self._stored[home] |= _assigned(code, "STORE_ATTR")
         for name in (*_names(code) & function.__globals__.keys(), *_assigned(code, "STORE_GLOBAL")):
             self._reach((id(function.__globals__), name), _global(function.__globals__, name))
         for name, cell in cells:

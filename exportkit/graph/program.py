@@ -153,3 +153,8 @@ def line_of(node: Node) -> Line | None:
 
 def describe(node: Node) -> str:
     return f"{operator_name(node)} in " + (f"submodule `{module_of(node)}`" if module_of(node) else "the model's root")
+
+
+def is_quantized(program: Program) -> bool:
+    """Whether the model has brought quantisers of its own."""
+    return any("quantize_per" in operator_name(node) for node in program.nodes() if node.op == "call_function")

@@ -253,8 +253,7 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe], goal: G
         notes.append(f"{name}: {share:.0%} of the layers' multiplications run in {precision}{used}")
         if kept:
             names = (module_of(node) or operator_name(node) for layer in kept for node in layer.nodes)
-            notes.append(
-                f"kept in {'fp32' if precision == 'int8' else 'more bits'}, most harmful first: {listing(names, 12)}"
-            )
+            form = {"static": "fp32", "dynamic": "float arithmetic"}.get(goal.wishes.activations or "", "more bits")
+            notes.append(f"kept in {form}, most harmful first: {listing(names, 12)}")
         search.mark(chosen)
     return notes

@@ -66,6 +66,9 @@ class DynamicLinear(Linear):
         }
         return {node: (steps.T, scales[:, 0]) for node, (steps, scales) in rounded.items()}
 
+    def wider(self) -> Layer:
+        return WeightsOnlyLinear(self.weights, self.scheme, 8, self.seen)
+
     def _product(self, node: Node, x: Tensor) -> Tensor:
         return dynamic_product(x, *self._parts[node])
 
@@ -81,40 +84,35 @@ class DynamicLinear(Linear):
 
 
 class WeightsOnlyLinear(Layer):
-    """A product whose matrix is rounded in blocks."""
+    """Products of one input, whose matrices are rounded in blocks."""
 
-    def __init__(self, node: Node, weight: Tensor, scheme: Int8Scheme, bits: int, seen: Spread) -> None:
-        super().__init__([node], {node: weight}, scheme)
+    def __init__(self, weights: Mapping[Node, Tensor], scheme: Int8Scheme, bits: int, seen: Spread) -> None:
+        super().__init__(list(weights), weights, scheme)
         self.bits, self._seen = bits, seen
 
     @functools.cached_property
-    def _parts(self) -> tuple[Tensor, Tensor]:
-        return in_blocks(self.weights[self.nodes[0]].T, self.bits, self._seen.power + self._seen.power.mean())
+    def _parts(self) -> dict[Node, tuple[Tensor, Tensor]]:
+        importance = self._seen.power + self._seen.power.mean()
+        return {node: in_blocks(weight.T, self.bits, importance) for node, weight in self.weights.items()}
 
     def wider(self) -> Layer | None:
-        (node,) = self.nodes
-        return WeightsOnlyLinear(node, self.weights[node], self.scheme, 8, self._seen) if self.bits == 4 else None
+        return WeightsOnlyLinear(self.weights, self.scheme, 8, self._seen) if self.bits == 4 else None
 
     def imitate(self, node: Node, args: Any, kwargs: Any) -> Tensor:
         x, _, bias = self.operands(node, args, kwargs)
-        product = x @ quantized_weight(*self._parts, self.bits, _BLOCKS[self.bits])
+        product = x @ quantized_weight(*self._parts[node], self.bits, _BLOCKS[self.bits])
         return product if bias is None else product + bias
 
     def mark(self, program: Program) -> None:
-        (node,), graph = self.nodes, self.nodes[0].graph
+        for node in self.nodes:
+            self._mark(program, node, node.graph)
+
+    def _mark(self, program: Program, node: Node, graph: Graph) -> None:
         x, weight, bias = linear_parts(node)  # type: ignore[misc]
         with graph.inserting_before(node):
-            steps, scales = _stored(program, node, weight, *self._parts)
-            matrix = emit(
-                graph,
-                node,
-                quantized_weight,
-                steps,
-                scales,
-                self.bits,
-                _BLOCKS[self.bits],
-                val=steps.meta["val"].float(),
-            )
+            steps, scales = _stored(program, node, weight, *self._parts[node])
+            form = self.bits, _BLOCKS[self.bits]
+            matrix = emit(graph, node, quantized_weight, steps, scales, *form, val=steps.meta["val"].float())
             result = emit(graph, node, aten.matmul.default, x, matrix, val=node.meta["val"])
             if bias:  # onnxruntime would merge a sum into a Gemm, which takes no such matrix
                 negated = emit(graph, node, aten.neg.default, bias, val=bias.meta["val"])
@@ -199,6 +197,6 @@ def find_layers(
             layers.append(DynamicLinear(list(weights), weights, scheme, spreads[x]))
         else:
             layers += [
-                WeightsOnlyLinear(*item, scheme, int(wishes.weights[3:]), spreads[x]) for item in weights.items()
+                WeightsOnlyLinear(dict([item]), scheme, int(wishes.weights[3:]), spreads[x]) for item in weights.items()
             ]
     return layers

@@ -27,7 +27,7 @@ from exportkit.eager.view import View
 from exportkit.extension.backend import Backend, Opening
 from exportkit.extension.devices import Device, tensor_device
 from exportkit.graph import interpreter, subprograms
-from exportkit.graph.program import Program, line_of, module_of, operator_name
+from exportkit.graph.program import Program, is_quantized, line_of, module_of, operator_name
 from exportkit.reporting.fault import Fault
 from exportkit.reporting.report import LayerError
 from exportkit.stages.lower import write_native
@@ -58,13 +58,13 @@ class Lowering:
     def open(self, program: Program) -> Callable[[Tensors], Tensors]:
         folder = tempfile.TemporaryDirectory(prefix="exportkit-")
         write_native(self.backend, program, path := Path(folder.name, "piece" + self.backend.suffix), self.options)
-        return functools.partial(_keeping, folder, self._load(path))
+        return functools.partial(_keeping, folder, self._load(path, is_quantized(program)))
 
     def run(self, program: Program, inputs: Tensors) -> Tensors:
         return self.open(program)(inputs)
 
-    def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
-        runner = open_native(self.backend, path, self.device, {}, Opening(for_a_check=True, as_written=True))
+    def _load(self, path: Path, as_written: bool) -> Callable[[Tensors], Tensors]:
+        runner = open_native(self.backend, path, self.device, {}, Opening(for_a_check=True, as_written=as_written))
         return lambda inputs: [
             y.cpu() for y in runner("forward", [x.to(tensor_device(self.device), copy=True) for x in inputs])
         ]
@@ -83,7 +83,7 @@ class Lowering:
 class SimulatedLowering(Lowering):
     """A lowering whose files run on the simulated GPU."""
 
-    def _load(self, path: Path) -> Callable[[Tensors], Tensors]:
+    def _load(self, path: Path, as_written: bool) -> Callable[[Tensors], Tensors]:
         def run(inputs: Tensors) -> Tensors:
             (result,) = client.run(self.backend.name, path, [("forward", inputs)])
             if isinstance(result, str):
