@@ -34,6 +34,12 @@ def test_refused_call_on_one_thread_leaves_no_stale_answer():
             loaded(torch.randn(9, 6))
 
 
+def test_fully_masked_row_gives_zeros():
+    model = Net(lambda s, x, mask: torch.nn.functional.scaled_dot_product_attention(x, x, x, mask[:, None]))
+    x, mask = torch.randn(2, 4, 6), torch.tensor([[True] * 4, [False] * 4])
+    assert_same(exportkit.export(model, (x, torch.ones_like(mask)), backend="openvino")(x, mask), model(x, mask))
+
+
 def test_integers_beyond_32_bits_are_refused():
     artifact = exportkit.export(Net(lambda s, x: x + 1), torch.arange(3), backend="openvino")
     with pytest.raises(exportkit.ExportError, match="32 bits"):

@@ -30,7 +30,10 @@ def _bias(g: Builder, query: Value, key: Value, mask: Value | None, causal: bool
     if mask is not None and not (mask.const is not None and mask.dtype == torch.bool and mask.const.all()):
         # A row with every key masked gives zeros in torch, where a plain softmax gives NaN.
         own = g.Where(mask, zero, -math.inf) if mask.dtype == torch.bool else mask.to(query.dtype)
-        attends = g.ReduceMax(own, [-1], keepdims=1) > -math.inf
+        if g.dialect.forgiving:  # its maximum is never below the lowest finite number
+            attends = g.ReduceMax((own > -math.inf).to(torch.int32), [-1], keepdims=1) > 0
+        else:
+            attends = g.ReduceMax(own, [-1], keepdims=1) > -math.inf
         own = g.Where(attends, own, zero)
         bias = own if bias is None else bias + own
     return bias, attends
