@@ -75,7 +75,7 @@ def _build(captured: Captured, target: Target, goal: Goal | None) -> Artifact:
             report=Report.of(backend.name, notes, found.checks, found.layers),
             precision=precision,
             modes=captured.prepared.modes,
-            budget=goal.budget.limit if goal else None,
+            budget=goal.lasting_limit(check.error or 0 for check in found.checks) if goal else None,
         )
         store.commit(staged, manifest, path, backend.recognizes)
     artifact = Artifact(path, manifest, backend, keep=temporary)

@@ -186,5 +186,6 @@ def test_gate_sets_the_exit_status(run, tmp_path):
         assert "half is 0.5" in run(*gate, "0.6", "--report", "failed.json", status=1)
         assert "failed" in (tmp_path / "failed.json").read_text()
     assert "names no tensor file" in run(*export, "--data", "dta/*.npy", status=1)
+    assert "need --model" in run("verify", "old.pt", "-w", "w.pth", status=1)
     assert "is not a range" in run(*export, "--range", "output=1", status=1)
     assert "turns off the check" in run(*export, "--no-verify", "--strict", status=1)

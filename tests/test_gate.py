@@ -159,3 +159,44 @@ def test_new_file_against_the_previous_release(tmp_path):
     exportkit.export(mlp(outputs=4), *rows(2), path=new)
     with pytest.raises(VerifyError):
         exportkit.verify(new, old, options=Verify(data=loader(), metric="top1", at_least=0.01))
+
+
+@pytest.mark.parametrize(
+    ("metric", "right", "wrong"),
+    [
+        ("cosine", lambda x: (x + 1, x * 2), lambda x: (x + 1, x * torch.nan)),
+        ("cosine", lambda x: (x + 1, x.argmax(1)), lambda x: (x + 1, x.argmin(1))),
+        ("top1", lambda x: x + 1, lambda x: x.where(x < x.amax(1, keepdim=True), torch.nan)),
+        ("top1", lambda x: x.view(-1, 3, 1, 2), lambda x: x.view(-1, 3, 1, 2) + torch.arange(3)[:, None, None] * 99),
+    ],
+)
+def test_named_metrics_see_every_kind_of_difference(metric, right, wrong, tmp_path):
+    exportkit.export(Net(lambda s, x: wrong(x)), *rows(2), path=(path := tmp_path / "m.onnx"), verify=False)
+    with pytest.raises(VerifyError, match=f"{metric} is"):
+        exportkit.verify(
+            path,
+            Net(lambda s, x: right(x)),
+            options=Verify(data=[torch.randn(9, 6).numpy()], metric=metric, at_least=0.9),
+        )
+
+
+def test_top1_of_one_score_is_refused():
+    with pytest.raises(InputError, match="two or more classes"):
+        exportkit.export(mlp(outputs=1), *rows(2), verify=Verify(metric="top1", at_least=1))
+
+
+def test_lost_output_is_noticed(tmp_path):
+    model, old, new = Net(lambda s, x: {"a": s.a(x), "b": s.b(x)}), tmp_path / "old.onnx", tmp_path / "new.onnx"
+    exportkit.export(model, *rows(2), path=old)
+    exportkit.export(model, *rows(2), path=new, outputs=["a"])
+    assert "the file lacks b" in str(exportkit.verify(new, model, examples=rows(2)))
+    with pytest.raises(VerifyError, match="the file lacks b"):
+        exportkit.verify(new, old)
+    with pytest.raises(InputError, match="needs the model"):
+        exportkit.verify(new, old, outputs=["a"])
+
+
+def test_own_file_with_swapped_names_is_matched_by_position():
+    model, call = Net(lambda s, x, y: x - y), (torch.randn(2, 6), torch.randn(2, 6))
+    artifact = exportkit.export(model, call, input_names=["input_1", "input_0"])
+    assert exportkit.verify(artifact.path, model, examples=[call]).status == "passed"

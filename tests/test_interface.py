@@ -174,9 +174,19 @@ def test_layout_replaces_its_own_files_but_no_edited_one(tmp_path):
         artifact = exportkit.export(mlp(outputs=width), *rows(2)).save(tmp_path / "m", layout="triton")
     assert triton_config(tmp_path / "m").output[0].dims == [4]
     (config := tmp_path / "m" / "config.pbtxt").write_text(edited := config.read_text() + "dynamic_batching {}")
+    artifact.save(artifact.path)
     with pytest.raises(exportkit.ArtifactError, match="was edited"):
         exportkit.export(mlp(), *rows(2)).save(tmp_path / "m", layout="triton")
     assert config.read_text() == edited and exportkit.load(artifact.path)(torch.randn(1, 6)).shape == (1, 4)
+
+
+def test_triton_folder_that_would_serve_another_file_is_refused(tmp_path):
+    artifact = exportkit.export(mlp(), *rows(2)).save(tmp_path, layout="triton")
+    with pytest.raises(exportkit.ArtifactError, match="would serve"):
+        exportkit.export(mlp(), *rows(2), backend="torchscript").save(tmp_path, layout="triton")
+    (tmp_path / "2").mkdir()
+    with pytest.raises(exportkit.ArtifactError, match="would serve"):
+        artifact.save(tmp_path, layout="triton")
 
 
 def test_huggingface_layout(tmp_path):

@@ -58,3 +58,14 @@ exportkit.export(torch.nn.Linear(2, 2), torch.ones(2, 2), backend="openvino", ve
 print([name for name in sys.modules if name.startswith("openvino_telemetry")])
 """
     assert python(code).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("compute", "large"),
+    [(lambda x: x % 10, 123456789), (lambda x: x // 86400, 1700006399), (lambda x: (x * x).sum(-1), 30000)],
+)
+def test_integer_arithmetic_is_exact_or_refused(compute, large):
+    artifact = exportkit.export(Net(lambda s, x: compute(x)), x := torch.randint(100, (2, 8)), backend="openvino")
+    assert_same(artifact(x + 1000), compute(x + 1000), 0)
+    with pytest.raises(exportkit.ExportError, match="not exact"):
+        artifact(torch.full((1, 8), large))

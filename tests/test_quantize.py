@@ -107,6 +107,9 @@ def test_users_metric_decides_in_place_of_the_budget():
         for least in (0.9, 0.995)
     ]
     assert files[0].path.stat().st_size < files[1].path.stat().st_size
+    model.head.weight.data.mul_(0.3)
+    with pytest.raises(exportkit.VerifyError):
+        exportkit.verify(files[0].path, model, examples=data[:1])
 
 
 @pytest.mark.parametrize(

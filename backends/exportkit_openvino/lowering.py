@@ -9,6 +9,7 @@ import torch
 
 from exportkit.plugin import Lowered, LowerError, Program
 from exportkit_onnx import Dialect, OnnxOptions, write_onnx
+from exportkit_openvino.integers import guard_integers
 from exportkit_openvino.library import core, openvino, plain_errors
 
 _DIALECT = Dialect(without_float64=True, forgiving=True, whole_blocks=True, native=(torch.bfloat16,))
@@ -18,6 +19,15 @@ def _refuse_narrowing(program: Program) -> None:
     for port in (*program.methods["forward"].signature.inputs, *program.methods["forward"].signature.outputs):
         if "complex" in port.dtype:
             raise LowerError(f"OpenVINO has no {port.dtype}, which `{port.name}` is.", fix="use torch.view_as_real.")
+        if (
+            port.dtype == "float64"
+            and port.shape
+            and not any(
+                node.op == "call_function" and getattr(node.meta.get("val"), "dtype", None) == torch.float32
+                for node in program.nodes()
+            )
+        ):
+            raise LowerError(f"OpenVINO cannot compute `{port.name}` in float64.", fix='export with precision="fp32".')
     for node in program.nodes():
         if node.op == "get_attr" and node.meta["val"].dtype == torch.float64 and node.meta["val"].numel() > 1:
             raise LowerError(
@@ -29,6 +39,7 @@ def lower(program: Program, path: Path) -> Lowered:
     if path.suffix != ".xml":
         raise LowerError(f"OpenVINO cannot write {path.name}.", fix="end the name in .xml.")
     _refuse_narrowing(program)
+    guard_integers(program)
     signature = program.methods["forward"].signature
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         written = write_onnx(program, graph := Path(folder, "model.onnx"), OnnxOptions(), _DIALECT)

@@ -143,7 +143,6 @@ class Artifact:
                 new = copy_under_name(backend, self.path, self.manifest, staged)
                 plan.place_companions()
                 store.commit(staged, new, plan.native, backend.recognizes)
-            plan.date_manifest()
         self.path, self.manifest = plan.native, new
         return self
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import filecmp
-import os
+import itertools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from exportkit.artifact import triton
-from exportkit.artifact.manifest import Manifest, manifest_path
+from exportkit.artifact.manifest import FileRecord, Manifest, manifest_path
 from exportkit.errors import ArtifactError, ExportError, InputError, brief, suggestion
 from exportkit.extension.backend import Backend
 
 LAYOUTS = ("huggingface", "triton")
+_WRITTEN = ".exportkit-hashes"  # of the companions that exports have written
 
 
 @dataclass
@@ -32,20 +32,19 @@ class Plan:
 
     def place_companions(self) -> None:
         """One is replaced only if an earlier export has written it, and nobody has edited it since."""
-        earlier = manifest_path(self.native)
-        written = earlier.stat().st_mtime_ns if earlier.exists() else -1
-        for new, old in self._companions().items():
-            if old.exists() and old.stat().st_mtime_ns > written and not filecmp.cmp(new, old, shallow=False):
-                raise ArtifactError(
-                    f"{old} is yours or was edited; it would be lost.", fix="move it, or choose another folder."
-                )
-        for new, old in self._companions().items():
+        if not (companions := self._companions()):
+            return
+        record = self.folder / _WRITTEN
+        known = set(record.read_text(encoding="ascii", errors="replace").split()) if record.exists() else set()
+        known |= {FileRecord.of(new).sha256 for new in companions}
+        for old in companions.values():
+            if old.exists() and not (old.is_file() and FileRecord.of(old).sha256 in known):
+                fix = "move it, or choose another folder."
+                raise ArtifactError(f"{old} is yours or was edited; it would be lost.", fix=fix)
+        record.write_text("\n".join([*sorted(known), ""]), encoding="ascii")
+        for new, old in companions.items():
             old.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(new, old)
-
-    def date_manifest(self) -> None:
-        if self._companions():
-            os.utime(manifest_path(self.native))
 
 
 def check(layout: str | None, backend: Backend) -> None:
@@ -71,6 +70,10 @@ def plan(
             f"The {layout} layout serves `forward`, which was not exported.", fix="export the bound method."
         )
     if layout == "triton" and backend.triton:
+        later = (part for part in path.glob("*") if part.name.isdecimal() and int(part.name) > 1)
+        others = (file for file in _artifacts_in(path / "1") if file.name != backend.triton[1])
+        if obstacle := next(itertools.chain(later, others), None):
+            raise ArtifactError(f"Triton would serve {obstacle} in place of this file.", fix="choose another folder.")
         (scratch / "config.pbtxt").write_text(triton.config(path.name, manifest, backend.triton[0]), encoding="utf-8")
         return Plan(path / "1" / backend.triton[1], path, scratch)
     if hub_files is None:
@@ -85,12 +88,18 @@ def plan(
     return Plan(path / "model.onnx", path, scratch)
 
 
+def _artifacts_in(folder: Path) -> list[Path]:
+    return sorted(file.with_suffix("") for file in folder.glob("model.*.json") if file.name.count(".") == 2)
+
+
 def native_file(path: Path) -> Path:
     """For the folder of a layout, the artifact in it. Of Triton's versions, the latest."""
     if not (path.is_dir() and path.name) or manifest_path(path).exists():
         return path
     versions = sorted((part for part in path.iterdir() if part.name.isdecimal()), key=lambda part: -int(part.name))
     for folder in (path, *versions):
-        if found := [file for file in folder.glob("model.*.json") if file.name.count(".") == 2]:
-            return found[0].with_suffix("") if len(found) == 1 else path
+        if len(found := _artifacts_in(folder)) > 1:
+            raise ArtifactError(f"{folder} holds several artifacts.", fix=f"name one, such as {found[0]}.")
+        if found:
+            return found[0]
     return path

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from exportkit._infra.source_lines import line_of_error
 from exportkit.calls import arrays, trees
 from exportkit.calls.examples import Call
 from exportkit.calls.signature import Signature
-from exportkit.errors import InputError, listing
+from exportkit.errors import ExportError, InputError, brief, listing
 
 
 def _readings(batch: Any, positional: Sequence[str]) -> Iterator[Mapping[Any, Any]]:
@@ -56,9 +57,18 @@ def flat_call(batch: Any, signature: Signature, label: str) -> list[torch.Tensor
     )
 
 
+def _read(data: Iterable[Any]) -> Iterator[Any]:
+    try:
+        yield from data
+    except ExportError:
+        raise
+    except Exception as error:
+        raise InputError(f"The data cannot be read: {brief(error)}", line_of_error(error)) from error
+
+
 def flat_calls(data: Iterable[Any], signature: Signature) -> Iterator[list[torch.Tensor]]:
     number = 0
-    for number, batch in enumerate(data, 1):
+    for number, batch in enumerate(_read(data), 1):
         yield flat_call(batch, signature, f"Batch {number} of the data")
     if not number:
         raise InputError("The data is empty.", fix="an iterator can be read only once: pass a list or a DataLoader.")

@@ -16,8 +16,10 @@ from exportkit._infra.source_lines import line_of_error
 from exportkit.calls import trees
 from exportkit.calls.batches import rows_of
 from exportkit.checking.accuracy import Accuracy, Verdict
+from exportkit.checking.compare import is_inexact
 from exportkit.checking.options import Verify
 from exportkit.checking.probe import Probe
+from exportkit.checking.scales import real
 from exportkit.checking.segments import Segments
 from exportkit.errors import InputError, brief, suggestion
 from exportkit.reporting.report import Check
@@ -26,21 +28,29 @@ Tensors = list[Tensor]
 
 
 def _top1(got: Any, want: Any) -> float:
+    """Classes are the last dim, or dim 1 of a map."""
     ours, theirs = (trees.tensors_of(result)[0] for result in (got, want))
     if ours.shape != theirs.shape:
         return 0.0
-    if theirs.is_floating_point():
-        ours, theirs = ours.argmax(-1), theirs.argmax(-1)
-    return (ours == theirs).double().mean().item()
+    if not theirs.is_floating_point():
+        return (ours == theirs).double().mean().item()
+    if theirs.ndim < 2 or theirs.shape[dim := 1 if theirs.ndim > 3 else -1] < 2:
+        raise InputError(f"top1 needs scores for two or more classes, and the first output is {list(theirs.shape)}")
+    return ((ours.argmax(dim) == theirs.argmax(dim)) & ~ours.isnan().any(dim)).double().mean().item()
+
+
+def _similarity(ours: Tensor, theirs: Tensor) -> float:
+    if ours.shape != theirs.shape:
+        return 0.0
+    if not theirs.numel() or not is_inexact(theirs):
+        return (ours == theirs).double().mean().nan_to_num(1).item()
+    a, b = (torch.atleast_2d(real(tensor)).flatten(1).double() for tensor in (ours, theirs))
+    return torch.cosine_similarity(a, b, eps=1e-100).nan_to_num(0).where((a != b).any(1), 1).mean().item()
 
 
 def _cosine(got: Any, want: Any) -> float:
-    """The mean over rows, in the worst output."""
-    pairs = [pair for pair in zip(*map(trees.tensors_of, (got, want)), strict=True) if pair[1].is_floating_point()]
-    if any(ours.shape != theirs.shape for ours, theirs in pairs):
-        return 0.0
-    rows = ([torch.atleast_2d(tensor).flatten(1).double() for tensor in pair] for pair in pairs)
-    return min(torch.cosine_similarity(a, b, eps=1e-100).where((a != b).any(1), 1).mean().item() for a, b in rows)
+    """The mean over rows, in the worst output. Of integers, it is the share that are equal."""
+    return min(_similarity(*pair) for pair in zip(*map(trees.tensors_of, (got, want)), strict=True))
 
 
 def score(options: Verify, got: Any, want: Any) -> float:
@@ -51,7 +61,9 @@ def score(options: Verify, got: Any, want: Any) -> float:
         return float(metric(got, want))
     except Exception as error:
         raise InputError(
-            f"The metric fails: {brief(error)}", line_of_error(error), "return one number for each call."
+            f"The metric fails: {brief(error)}",
+            line_of_error(error),
+            "give a function that returns one number for each call.",
         ) from error
 
 

@@ -290,6 +290,8 @@ def verify(
     """Check an artifact again here, or any tool's file against the model or an earlier file."""
     if model and against:
         raise InputError("Give either --model or --against, not both.")
+    if not model and (init or weights or weights_key or weights_ignore or allow_pickle):
+        raise InputError("--init and --weights describe a model, so they need --model.")
     _check_side_outputs(file, report, None)
     options = verify_options(ranges, devices=devices, data=data, metric=metric, at_least=at_least, strict=strict)
     loading = {"key": weights_key, "ignore": weights_ignore or (), "allow_pickle": allow_pickle}

@@ -14,8 +14,9 @@ import torch
 
 from exportkit._infra import console
 from exportkit._infra.paths import as_path
+from exportkit.calls import arrays
 from exportkit.calls.batches import flat_calls
-from exportkit.calls.examples import as_call
+from exportkit.calls.examples import Call, as_call
 from exportkit.checking.devices import devices_to_check
 from exportkit.checking.gate import Answer, check_ranges_are_known, has_gate, run_gate
 from exportkit.checking.options import Verify
@@ -23,8 +24,8 @@ from exportkit.eager import wrappers
 from exportkit.eager.kernels import plain_kernels
 from exportkit.eager.redirect import HOST, host_by_default
 from exportkit.eager.view import inference
-from exportkit.errors import ExportError, InputError, brief
-from exportkit.reporting.report import Check, Report
+from exportkit.errors import ExportError, InputError, brief, listing
+from exportkit.reporting.report import Check, Report, Status
 from exportkit.tools.any_file import AnyFile, matching
 from exportkit.tools.references import EarlierFile, LiveModel, Reference
 
@@ -36,6 +37,7 @@ def _first_batch(model: Any, data: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
     rest = iter(data)
     if (batch := next(rest, None)) is None:
         raise InputError("The data is empty.")
+    batch = batch if isinstance(batch, Call) else arrays.to_tensors(batch)
     parameters = wrappers.signature_of(model, "forward").parameters if isinstance(model, torch.nn.Module) else {}
     needed = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters.values())
     if isinstance(batch, Mapping):
@@ -73,6 +75,9 @@ def compare_with(path: Path, other: Any, examples: Sequence[Any] | None, outputs
         check_ranges_are_known(options, [*(reference.inputs or ()), *(file.outputs or ())])
         devices, checks = devices_to_check(options, file.backend, file.device_type, file.runs_on)
         fitted = _Fitted(file, reference)
+        if fitted.lacking:  # a file may keep a part of a model's result, but a release may not lose an output
+            status: Status = "not run" if isinstance(reference, LiveModel) and outputs is None else "failed"
+            checks.append(Check("outputs", "all", status, f"the file lacks {listing(fitted.lacking, 12)}", kind="gate"))
         runs = {str(device): functools.partial(fitted.run, file.open(device)) for device in devices}
         calls = [(f"example {number}", call, True) for number, call in enumerate(reference.examples, 1)]
         calls += [(name, call, not reference.examples) for name, call in reference.made_up]
@@ -98,18 +103,26 @@ class _Fitted(Reference):
 
     def __init__(self, file: AnyFile, reference: Reference) -> None:
         self._file, self._reference = file, reference
-        if file.outputs and reference.outputs:
-            matching(file.outputs, reference.outputs, len(reference.outputs), "outputs")
+        # Our own file has the model's order, whatever names it was given.
+        is_in_order = file.manifest and isinstance(reference, LiveModel)
+        self._input_names, self._output_names = (
+            own if is_in_order and len(own or ()) == len(theirs or ()) else theirs
+            for own, theirs in ((file.inputs, reference.inputs), (file.outputs, reference.outputs))
+        )
+        self.lacking: list[str] = []
+        if file.outputs and (names := self._output_names):
+            places = matching(file.outputs, names, len(names), "outputs")
+            self.lacking = [name for index, name in enumerate(names) if index not in places]
 
     def _inputs(self, call: Tensors) -> Tensors:
-        return [call[index] for index in matching(self._file.inputs, self._reference.inputs, len(call), "inputs")]
+        return [call[index] for index in matching(self._file.inputs, self._input_names, len(call), "inputs")]
 
     def run(self, run: Callable[[Tensors], Tensors], call: Tensors) -> Tensors:
         return run(self._inputs(call))
 
     def answer(self, call: Tensors) -> Answer:
         whole = self._reference.answer(call)
-        places = matching(self._file.outputs, self._reference.outputs, len(whole.outputs), "outputs")
+        places = matching(self._file.outputs, self._output_names, len(whole.outputs), "outputs")
 
         def filled(outputs: Sequence[torch.Tensor]) -> Tensors:
             if outputs is whole.outputs or len(outputs) != len(places):

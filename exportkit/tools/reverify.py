@@ -138,6 +138,8 @@ def verify(
     is_own_gate = examples is not None or options.data is not None or options.metric is not None or options.ranges
     if model is None and is_own_gate:
         raise InputError("Examples, data, ranges and a metric need the model, or an earlier file, to compare with.")
+    if outputs is not None and (model is None or isinstance(model, (str, os.PathLike))):
+        raise InputError("`outputs` selects from a model's result, so it needs the model.")
     with console.showing_progress():
         if is_own_gate or not has_manifest or isinstance(model, (str, os.PathLike)):
             report = compare_with(file, model, examples, outputs, options)

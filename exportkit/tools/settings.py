@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from exportkit.checking.options import METRICS, Quantize, Verify
+from exportkit.checking.options import INTEGER_PRECISIONS, METRICS, Quantize, Verify
 from exportkit.errors import InputError, brief, suggestion
 from exportkit.tools import input_specs, model_specs
 
@@ -95,6 +95,8 @@ def verify_from(table: Mapping[str, Any], folder: Path = Path()) -> Verify:
 def precision_from(name: str | None, table: Mapping[str, Any] | None, folder: Path = Path()) -> str | Quantize | None:
     if not table:
         return name
+    if name and name not in INTEGER_PRECISIONS:
+        raise InputError(f"Settings for quantising ({', '.join(table)}) need int8 or int4, not {name}.")
     if name and name != table.get("weights", name):
         raise InputError(f"The precision is {name}, and the weights are to be {table['weights']}.")
     return _built(Quantize, {"weights": name or "int8", **table}, folder, "quantize")

@@ -35,6 +35,7 @@ from exportkit.stages.precision.int8_layers import Convolution, Layer, around_co
 _AIM = 0.75  # of the budget; the rest is left for inputs that the search has not seen
 _MADE_UP_AIM = 0.9  # on synthetic probes, which are further from the calibration than such inputs are
 _HELD_OUT_EVERY, _MAX_TRIAL_CALLS, _MAX_RANKING_CALLS = 4, 8, 2
+_WIDEST_BUDGET = 0.5
 _LEAST_WORK = 0.1  # below this share of the multiplications, a file is int8 in name only
 
 
@@ -55,6 +56,12 @@ class Goal:
     def budget(self) -> Budget:
         limit = self.wishes.budget or (1.0 if self.gate else relative_error.LIMIT)
         return Budget(limit, self.wishes.data is not None or self.gate is not None)
+
+    def lasting_limit(self, errors: Iterable[float]) -> float:
+        """For later checks, which lack the metric: it follows the errors that were seen."""
+        if self.wishes.budget or not self.gate:
+            return self.budget.limit
+        return min(max(relative_error.LIMIT, *(1.5 * error for error in errors), 0), _WIDEST_BUDGET)
 
 
 def _is_kept(node: Node, patterns: Sequence[str]) -> bool:
@@ -239,12 +246,12 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe], goal: G
             message = (
                 f"{name} has no convolution or linear layer that could run in {precision}, outside branches and loops."
             )
-            raise PassError(message, fix="leave precision unset.")
+            raise PassError(message, fix="if it has, look for NaN in the calibration data; else leave precision unset.")
         chosen, kept = search.choose()
         total = sum(layer.work for layer in search.layers)
         share = 1 - sum(layer.work for layer in kept) / total if total else float(not kept)
         if share < _LEAST_WORK:
-            limit = "your metric" if goal.gate else "the accuracy budget"
+            limit = "your metric" if goal.gate and not goal.wishes.budget else "the accuracy budget"
             raise PassError(
                 f"{name} cannot run in {precision} within {limit}: {1 - share:.0%} of its work needs more bits.",
                 fix=f'calibrate on more real data, or use precision="{"fp16" if precision == "int8" else "int8"}".',
