@@ -1,5 +1,7 @@
 """From a checkpoint to a program that is not exportkit."""
 
+import argparse
+import inspect
 import json
 import shutil
 import subprocess
@@ -26,6 +28,12 @@ SENTENCES = [
     "Quarterly revenue fell by 4.2%, which analysts had not expected after the merger was approved.",
     "Wie spät ist es?",
 ]
+WORST_COSINE = """
+import torch
+
+def worst_cosine(got, want):
+    return torch.cosine_similarity(got["sentence_embedding"], want["sentence_embedding"]).min()
+"""
 
 
 def command(*arguments):
@@ -89,9 +97,17 @@ def embedder(tmp_path_factory):
     from sentence_transformers import SentenceTransformer
 
     folder = tmp_path_factory.mktemp("models") / "embedder"
-    command("export", f"hf:{EMBEDDER}", "--activations", "dynamic", "--layout", "huggingface", "-o", folder)
+    model, calibration = SentenceTransformer(EMBEDDER, device="cpu"), tmp_path_factory.mktemp("calibration")
+    words = inspect.getdoc(argparse).split()
+    for number in range(12):
+        texts = [" ".join(words[7 * number :][:length]) for length in (1, 2, 9, 30)]
+        torch.save(dict(model.tokenizer(texts, padding=True, return_tensors="pt")), calibration / f"{number}.pt")
+    rounding = "--activations", "dynamic", "--calibration", calibration
+    (metric := calibration / "metric.py").write_text(WORST_COSINE)
+    rounding += "--data", calibration, "--metric", f"{metric}:worst_cosine", "--at-least", "0.995"
+    command("export", f"hf:{EMBEDDER}", *rounding, "--layout", "huggingface", "-o", folder)
     assert (folder / "model.onnx").stat().st_size < 1.3 * 23e6
-    return folder, SentenceTransformer(EMBEDDER, device="cpu").encode(SENTENCES)
+    return folder, model.encode(SENTENCES)
 
 
 def assert_alike(printed, want):

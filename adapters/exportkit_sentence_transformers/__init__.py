@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,10 @@ def _save_without_weights(model: Any, folder: Path) -> None:
     model.save(str(folder), create_model_card=False)
     for file in folder.glob("model*.safetensors*"):  # those of later modules, such as a dense layer, are still needed
         file.unlink()
+    # Optimum holds consumers at earlier releases, and every release knows its modules by their first names.
+    modules = (folder / "modules.json").read_text(encoding="utf-8")
+    modules = re.sub(r'"sentence_transformers\.[\w.]+\.(\w+)"', r'"sentence_transformers.models.\1"', modules)
+    (folder / "modules.json").write_text(modules, encoding="utf-8")
 
 
 class SentenceTransformersAdapter(Adapter):

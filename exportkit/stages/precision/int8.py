@@ -250,7 +250,7 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe], goal: G
         chosen, kept = search.choose()
         total = sum(layer.work for layer in search.layers)
         share = 1 - sum(layer.work for layer in kept) / total if total else float(not kept)
-        if share < _LEAST_WORK:
+        if share < _LEAST_WORK and goal.wishes.activations != "dynamic":  # which still gives a small file
             limit = "your metric" if goal.gate and not goal.wishes.budget else "the accuracy budget"
             raise PassError(
                 f"{name} cannot run in {precision} within {limit}: {1 - share:.0%} of its work needs more bits.",

@@ -288,7 +288,7 @@ class Loop(Block):
             return
         first = flag()
         self._remember(Variable(_INDEX, lambda: self._index, lambda new: setattr(self, "_index", new)))
-        self._index += bool(steps)
+        self._index += 1 if steps else 0
         samples = [{}, self._state.take()]
         merge = self._merge(samples)
         for _ in range(_MAX_TRIALS):
@@ -299,7 +299,7 @@ class Loop(Block):
             self._enter(*([self._index < steps.count] if steps else []))
             python_state.local(self._frame, self._flag).set(True)
             yield steps.item(self._index) if steps else None
-            self._index += bool(steps)
+            self._index += 1 if steps else 0
             following = flag()
             samples.append(self._leave())
             merge, narrower = self._merge(samples), merge
