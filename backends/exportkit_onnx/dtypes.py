@@ -42,7 +42,7 @@ ALLOWED_IN_BFLOAT16 = set(
 @functools.cache
 def _kernels(opset: int, of_oldest: bool) -> dict[str, set[str]]:
     """Written by scripts/list_*onnx_kernels.py. A dtype may be followed by the first opset that has its kernel."""
-    table = {}
+    table: dict[str, str] = {}
     for name in ["kernels.json", "older_kernels.json"][: 1 + of_oldest]:
         table |= json.loads(Path(__file__).with_name(name).read_bytes())
     entries = {key: [word.partition(":") for word in text.split()] for key, text in table.items()}
