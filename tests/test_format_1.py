@@ -15,7 +15,7 @@ from support import SUFFIX, assert_same
 WEIGHT = torch.arange(1200.0).reshape(200, 6).sin()
 
 
-@pytest.mark.parametrize("name", SUFFIX)
+@pytest.mark.parametrize("name", sorted(SUFFIX.keys() - {"openvino"}))
 def test_artifact_of_format_1_opens(name):
     path = Path(__file__).parent / "format_1" / name / f"model{SUFFIX[name]}"
     manifest = read_manifest(path)

@@ -69,3 +69,10 @@ def test_integer_arithmetic_is_exact_or_refused(compute, large):
     assert_same(artifact(x + 1000), compute(x + 1000), 0)
     with pytest.raises(exportkit.ExportError, match="not exact"):
         artifact(torch.full((1, 8), large))
+
+
+def test_index_outside_an_embedding_is_refused():
+    artifact = exportkit.export(torch.nn.Embedding(9, 4).eval(), torch.randint(9, (2, 3)), backend="openvino")
+    for index in (-1, 9):
+        with pytest.raises(exportkit.ExportError, match="outside a table of 9"):
+            artifact(torch.full((1, 3), index))

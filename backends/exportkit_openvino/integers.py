@@ -40,6 +40,14 @@ def _require_exact(beside: Node, floats: Node) -> None:
     _add(beside, aten._assert_async.msg, _add(beside, aten.all.default, small), _MESSAGE)
 
 
+def _require_rows(beside: Node, indices: Any, rows: Any) -> None:
+    """It would give zeros for a row that the table lacks."""
+    if isinstance(rows, int):
+        ends = _add(beside, aten.ge.Scalar, indices, 0), _add(beside, aten.lt.Scalar, indices, rows)
+        holds = _add(beside, aten.all.default, _add(beside, aten.logical_and.default, *ends))
+        _add(beside, aten._assert_async.msg, holds, Guard("value", f"an index is outside a table of {rows}").message)
+
+
 def guard_integers(program: Program) -> None:
     """Only where the inputs' values reach; sizes stay far below the limit."""
     varying: set[Node] = set()
@@ -51,6 +59,8 @@ def guard_integers(program: Program) -> None:
             varying.add(node)
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
         operands = [used for used in node.all_input_nodes if _is_wide(used) and used in varying]
+        if node.target is aten.embedding.default and node.args[1] in varying:
+            _require_rows(node, node.args[1], plugin.value_of(node.args[0]).shape[0])
         is_arithmetic = name in _ARITHMETIC and _is_wide(node)
         if is_arithmetic or (name in _COMPARING and len(operands) > 1):
             for used in (used for used in operands if used not in guarded):

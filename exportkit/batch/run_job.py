@@ -9,7 +9,7 @@ import sysconfig
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -171,12 +171,13 @@ def _export(job: Job, name: str, captured: exportkit.Captured, folder: Path, dep
 
 
 def _note_failure(error: BaseException, folders: list[Path]) -> None:
-    traceback.print_exception(error)
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / freshness.ERROR).write_text(
             str(error) if isinstance(error, ExportError) else brief(error), encoding="utf-8"
         )
+    with suppress(OSError):  # the log may be on the disk that is full
+        traceback.print_exception(error)
 
 
 def work(job: Job, out: Path) -> None:
