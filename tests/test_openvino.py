@@ -76,3 +76,10 @@ def test_index_outside_an_embedding_is_refused():
     for index in (-1, 9):
         with pytest.raises(exportkit.ExportError, match="outside a table of 9"):
             artifact(torch.full((1, 3), index))
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_grid_sample(dims):
+    model = Net(lambda s, x, grid: torch.nn.functional.grid_sample(x, grid, align_corners=False))
+    call = torch.randn(2, 3, *[4] * dims), torch.rand(2, *[3] * dims, dims) * 2 - 1
+    assert_same(exportkit.export(model, call, backend="openvino")(*call), model(*call))

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner, allow_empty_batch, fold_batch_norm
 from exportkit_onnx.options import Dialect, OnnxOptions, session_options
+from exportkit_onnx.volumes import sample_volume
 
-__all__ = ["Dialect", "OnnxBackend", "OnnxFile", "OnnxOptions", "session_options", "write_onnx"]
+__all__ = ["Dialect", "OnnxBackend", "OnnxFile", "OnnxOptions", "sample_volume", "session_options", "write_onnx"]
 
 if TYPE_CHECKING:
     import torch

@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from exportkit.plugin import Lowered, LowerError, Program
-from exportkit_onnx import Dialect, OnnxOptions, write_onnx
+from exportkit_onnx import Dialect, OnnxOptions, sample_volume, write_onnx
 from exportkit_openvino.integers import guard_integers
 from exportkit_openvino.library import core, openvino, plain_errors
 
+_OPTIONS = OnnxOptions(decompositions={torch.ops.aten.grid_sampler: sample_volume})
 _DIALECT = Dialect(without_float64=True, forgiving=True, whole_blocks=True, native=(torch.bfloat16,))
 
 
@@ -42,7 +43,7 @@ def lower(program: Program, path: Path) -> Lowered:
     guard_integers(program)
     signature = program.methods["forward"].signature
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        written = write_onnx(program, graph := Path(folder, "model.onnx"), OnnxOptions(), _DIALECT)
+        written = write_onnx(program, graph := Path(folder, "model.onnx"), _OPTIONS, _DIALECT)
         try:
             with plain_errors():
                 model = core().read_model(graph)
