@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,10 @@ from exportkit.plugin import Patch, Swap
 
 GROUPED_EXPERTS = Patch(
     ("transformers.integrations.moe._grouped_mm",), "Its operator exists only in transformers, or only on a GPU."
+)
+MASKED_ATTENTION = Patch(
+    ("transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface",),
+    "Its tests for one token change nothing under a mask, and would cost a second trace.",
 )
 TRACING_FLAG = Patch(("transformers.utils.is_tracing",), "The model's code for eager calls is captured.")
 
@@ -28,7 +33,44 @@ def grouped_mm(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
     return F.pad(joined, (0, 0, 0, rows.shape[0] - joined.shape[0]))
 
 
+def attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    """The library's SDPA, for the calls in which it does not rely on the operator's own causal mask."""
+    from transformers.integrations import sdpa_attention as library
+
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if (causal and attention_mask is None) or rest.get("softcap") is not None:
+        settings = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, "position_bias": position_bias}
+        return library.sdpa_attention_forward(module, query, key, value, attention_mask, **settings, **rest)
+    if (groups := getattr(module, "num_key_value_groups", 1)) > 1:
+        key, value = library.repeat_kv(key, groups), library.repeat_kv(value, groups)
+    if position_bias is not None:
+        attention_mask = library.create_position_bias_mask(position_bias, attention_mask, False, query, key)
+    result = F.scaled_dot_product_attention(query, key, value, attention_mask, dropout, scale=scaling)
+    return result.transpose(1, 2).contiguous(), None
+
+
+def _attention_lookup(functions: Any) -> Callable[..., Any]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    find = functions.get_interface
+    return lambda *names: attention if (found := find(*names)) is sdpa_attention_forward else found
+
+
 def substitutes(model: torch.nn.Module, hide_tracing: bool) -> Iterator[Swap]:
+    if (library := sys.modules.get("transformers.modeling_utils")) and not hide_tracing:
+        functions = library.ALL_ATTENTION_FUNCTIONS
+        yield MASKED_ATTENTION.swap(functions, "get_interface", _attention_lookup(functions))
     experts = sys.modules.get("transformers.integrations.moe")
     if experts and any("num_experts" in vars(module) for module in torch.nn.Module.modules(model)):
         yield GROUPED_EXPERTS.swap(experts, "_grouped_mm", grouped_mm)

@@ -69,6 +69,12 @@ EXPORT_VERIFIER = Patch(
     ("torch.export._trace._verify_nn_module_stack", "torch.export.ExportedProgram.validate"),
     "They take time, and nothing uses what they check.",
 )
+SHAPE_CACHE = Patch(
+    ("torch.fx.experimental.proxy_tensor.proxy_call",), "Equal layers share the inference of their shapes."
+)
+TENSOR_META = Patch(
+    ("torch.fx.experimental.proxy_tensor._extract_tensor_metadata",), "It takes time, and nothing reads its result."
+)
 UNBACKED_SIZES = Patch(
     ("torch._library.fake_impl.FakeImplCtx.create_unbacked_symint",), "A size that follows from data may be 0 or 1."
 )

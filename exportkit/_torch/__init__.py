@@ -36,6 +36,7 @@ from exportkit._torch.operators import (
     written_arguments,
 )
 from exportkit._torch.randomness import Seeded, draws
+from exportkit._torch.shape_cache import remembering_shapes
 from exportkit._torch.shape_guards import Assumptions, to_condition
 from exportkit._torch.symbols import (
     SYMBOLIC,
@@ -128,6 +129,7 @@ __all__ = [
     "packet",
     "parse_schema",
     "record_lines",
+    "remembering_shapes",
     "retyped",
     "run_fake",
     "save_script",

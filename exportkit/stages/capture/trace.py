@@ -106,6 +106,7 @@ def _exportkit_traced_call(
 
     def call(*inputs: torch.Tensor) -> Outcome:
         with (
+            _torch.remembering_shapes(inputs),
             interceptor.answering(),
             tracer.repairs.applied(before),
             tracer.statements.applied(assumptions, interceptor.real),
