@@ -23,10 +23,12 @@ from exportkit.eager.view import inference
 from exportkit.errors import InputError
 from exportkit.extension.backend import Backend
 from exportkit.extension.registry import find_backend
+from exportkit.generation import build as generation
+from exportkit.generation.request import prepare_any
 from exportkit.pipeline import Target, build_or_recapture
 from exportkit.stages.interface import Interface
 from exportkit.stages.prepare.ranks import Ranks, with_all_cores
-from exportkit.stages.prepare.stage import Request, prepare
+from exportkit.stages.prepare.stage import Request
 
 if TYPE_CHECKING:
     from exportkit.tools.bench.results import Benchmark
@@ -43,7 +45,7 @@ def _exclusive() -> Iterator[None]:
 def _captured(request: Request, ranks: Ranks) -> Captured | None:
     """None on a rank other than the first of a sharded model."""
     if not isinstance(request.model, (Captured, OtherRank)):
-        prepared = prepare(request, ranks)
+        prepared = prepare_any(request, ranks)
         with ranks.synchronized():
             return pipeline.capture(prepared) if prepared else None
     if any(value is not None for name, value in vars(request).items() if name != "model"):
@@ -114,7 +116,7 @@ def export(
     """Write a model to a file that has been shown to compute what the model computes, or raise ExportError.
 
     Args:
-        model: A module with all its wrappers, a bound method of one, an ExportedProgram, or a `capture`.
+        model: A module with all its wrappers, a bound method such as `generate`, an ExportedProgram, or a `capture`.
         args: The positional arguments of one example call: a tuple, or a bare tensor.
         kwargs: That call's keyword arguments.
         backend: A backend's name, or "auto" for the fastest that passes. Default: by the suffix of `path`, else "onnx".
@@ -159,11 +161,23 @@ def _plan(
         from exportkit.tools.bench.run import keep_fastest, run_for_auto
 
         benchmark = run_for_auto(file, precision, verify, options, interface)
-        return lambda captured: keep_fastest(benchmark, captured, file)
+        return lambda captured: keep_fastest(benchmark, _one_call(captured), file)
     target = Target.of(find_backend(backend, file), file, options, precision, verify, interface)
     if verify and target.backend.runs_on_torch and leads:
         client.warm_up()
-    return lambda captured: build_or_recapture(captured, target)
+    return lambda captured: _build(captured, target)
+
+
+def _build(captured: Captured, target: Target) -> Artifact:
+    source = captured.prepared.generating
+    return generation.build(captured, source, target) if source else build_or_recapture(captured, target)
+
+
+def _one_call(captured: Captured) -> Captured:
+    """For what times or compares a single call."""
+    if captured.prepared.generating:
+        raise InputError("generate has one backend, so there is nothing to choose from.", fix='export it to "onnx".')
+    return captured
 
 
 def bench(
@@ -205,4 +219,4 @@ def bench(
         outputs=outputs,
     )
     with _exclusive():
-        return None if isinstance(captured, OtherRank) else benchmark.run(captured)  # type: ignore[return-value]
+        return None if isinstance(captured, OtherRank) else benchmark.run(_one_call(captured))  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""The transformers adapter: models by name, default examples, caches and renamed checkpoints."""
+"""The transformers adapter: models by name, default examples, generation and renamed checkpoints."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from exportkit.plugin import Adapter, Call, InputError, Role, Swap, log
+from exportkit.plugin import Adapter, Decoder, Generator, Role, Swap, log
 from exportkit_transformers import examples, hub, patches
 
 _GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
@@ -56,13 +57,36 @@ class TransformersAdapter(Adapter):
     def default_example(self, model: nn.Module) -> Any:
         return examples.default_example(model)
 
-    def normalize_call(self, model: nn.Module, method: str, call: Call) -> Call:
-        if method == "generate" and getattr(getattr(model, method, None), "__module__", "").startswith("transformers."):
-            raise InputError(
-                "transformers' generate() is a search written in Python, which a file cannot hold.",
-                fix="export the model itself with its cache, and loop over it; see the docs on decoders.",
-            )
-        return call
+    def generator(self, model: Any) -> Generator | None:
+        import transformers
+
+        if hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
+            model = model.get_base_model()  # PEFT has put its layers inside
+        if not isinstance(model, transformers.GenerationMixin):
+            return None
+        from exportkit_transformers.generation.generator import ModelGenerator
+
+        return ModelGenerator(model)
+
+    def open_generator(self, decoder: Decoder) -> Callable[..., Any]:
+        from exportkit_transformers.generation.file_model import open_generate
+
+        return open_generate(decoder)
+
+    def write_companions(self, *arguments: Any) -> None:  # type: ignore[override]
+        from exportkit_transformers.generation.folder import write_companions
+
+        write_companions(*arguments)
+
+    def complete(self, *arguments: Any) -> Callable[..., None]:  # type: ignore[override]
+        from exportkit_transformers.generation.folder import complete
+
+        return complete(*arguments)
+
+    def simplify(self, model: nn.Module) -> Mapping[nn.Module, str] | None:
+        steps = sys.modules.get("exportkit_transformers.generation.step")
+        is_widened = steps and isinstance(model, steps.Step) and steps.widen(model)
+        return {model: "half precision, by computing in float32,"} if is_widened else None
 
     def dim_roles(self, model: nn.Module, path: str, tensor: torch.Tensor) -> Mapping[int, Role]:
         return {2: "past"} if tensor.ndim == 4 and _GROWING_CACHE.search(path) else {}

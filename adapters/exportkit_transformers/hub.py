@@ -30,12 +30,16 @@ def sentence_model(name: str, init: dict[str, Any]) -> Any:
 
 def write_files(configs: Sequence[Any], architecture: str, main_input: str, folder: Path) -> None:
     """The tokenizer or processor is that of the repository which the model came from."""
-    import transformers
-
     configs[0].architectures = [architecture]
     for config in configs:
         config.save_pretrained(folder)
-    if source := configs[0].name_or_path:
+    write_processor(configs[0].name_or_path, main_input, folder)
+
+
+def write_processor(source: str, main_input: str, folder: Path) -> None:
+    import transformers
+
+    if source:
         loader = transformers.AutoTokenizer if main_input == "input_ids" else transformers.AutoProcessor
         try:
             loader.from_pretrained(source).save_pretrained(folder)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from exportkit.plugin import Patch, Swap
+from exportkit.plugin import Patch, Swap, is_provable
 
 GROUPED_EXPERTS = Patch(
     ("transformers.integrations.moe._grouped_mm",), "Its operator exists only in transformers, or only on a GPU."
@@ -18,6 +18,10 @@ GROUPED_EXPERTS = Patch(
 MASKED_ATTENTION = Patch(
     ("transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS.get_interface",),
     "Its tests for one token change nothing under a mask, and would cost a second trace.",
+)
+MASK_LENGTHS = Patch(
+    ("transformers.masking_utils.prepare_padding_mask", "transformers.masking_utils._ignore_causal_mask_sdpa"),
+    "Their tests of a mask's length would put the whole decoder under a branch.",
 )
 TRACING_FLAG = Patch(("transformers.utils.is_tracing",), "The model's code for eager calls is captured.")
 
@@ -60,6 +64,12 @@ def attention(
     return result.transpose(1, 2).contiguous(), None
 
 
+def padded_mask(attention_mask: Tensor | None, kv_length: Any, kv_offset: Any) -> Tensor | None:
+    if attention_mask is None or is_provable((missing := kv_length + kv_offset - attention_mask.shape[-1]) <= 0):
+        return attention_mask
+    return torch.cat([attention_mask, attention_mask.new_zeros(attention_mask.shape[0], torch.sym_max(missing, 0))], -1)
+
+
 def _attention_lookup(functions: Any) -> Callable[..., Any]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -71,6 +81,9 @@ def substitutes(model: torch.nn.Module, hide_tracing: bool) -> Iterator[Swap]:
     if (library := sys.modules.get("transformers.modeling_utils")) and not hide_tracing:
         functions = library.ALL_ATTENTION_FUNCTIONS
         yield MASKED_ATTENTION.swap(functions, "get_interface", _attention_lookup(functions))
+        masks = sys.modules["transformers.masking_utils"]
+        yield MASK_LENGTHS.swap(masks, "prepare_padding_mask", padded_mask)
+        yield MASK_LENGTHS.swap(masks, "_ignore_causal_mask_sdpa", lambda *_, **__: False)  # its answer in any export
     experts = sys.modules.get("transformers.integrations.moe")
     if experts and any("num_experts" in vars(module) for module in torch.nn.Module.modules(model)):
         yield GROUPED_EXPERTS.swap(experts, "_grouped_mm", grouped_mm)

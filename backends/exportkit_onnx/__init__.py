@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from exportkit.plugin import Backend, Int8Scheme, Lowered, Opening, Program, Runner, allow_empty_batch, fold_batch_norm
+from exportkit.plugin import (
+    Backend,
+    Decoding,
+    Int8Scheme,
+    Lowered,
+    Opening,
+    Program,
+    Runner,
+    allow_empty_batch,
+    fold_batch_norm,
+)
 from exportkit_onnx.options import Dialect, OnnxOptions, session_options
 from exportkit_onnx.volumes import sample_volume
 
@@ -26,6 +36,7 @@ class OnnxFile:
     side_files: list[Path]
     notes: list[str]
     operators: set[str]
+    rounded: dict[str, int]
 
 
 def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dialect) -> OnnxFile:
@@ -38,9 +49,32 @@ def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dial
 
     spell_out_sigmoids(program)
     notes = fold_batch_norm(program) + skip_unread_rows(program)
-    model, weights = build_model(program, options, dialect)
-    operators = {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
-    return OnnxFile(write_model(model, weights, path, options.external_data), notes, operators)
+    model, weights, rounded = build_model(program, options, dialect)
+    nodes = [node for graph in graphs_in(model.graph) for node in graph.node]
+    external, shared = options.external_data, []
+    if program.decoding:
+        external = external is not False
+        shared = [name for name in weights if re.sub(r"(\.int\d|\.T|\.scales)*$", "", name) in program.decoding.shared]
+        if special := sorted({node.op_type for node in nodes if node.domain}):
+            notes.append(f"uses onnxruntime's own operators: {', '.join(special)}")
+    side_files = write_model(model, weights, path, external, shared)
+    return OnnxFile(side_files, notes, {node.op_type for node in nodes}, rounded)
+
+
+def _write_step(program: Program, decoding: Decoding, path: Path, options: OnnxOptions) -> Lowered:
+    from exportkit_onnx import decoder_passes
+
+    method = program.methods["forward"]
+    decoder_passes.drop_cache_guards(method, decoding)
+    decoder_passes.share_sizes(method)
+    fuses = not (decoding.for_gpu or options.device) if options.fuse is None else options.fuse
+    in_place = decoder_passes.fuse_attention(method, decoding) if fuses else []
+    written = write_onnx(program, path, options, Dialect())
+    lowered = Lowered(written.side_files, written.notes, in_place=in_place, rounded=written.rounded)
+    if in_place:  # its kernel for GPUs takes neither float32 nor a mask
+        lowered.device_type, lowered.runs_on = "cpu", "the CPU; with OnnxOptions(fuse=False), on any device"
+        lowered.notes.append(f"{len(in_place)} of the cache's {len(decoding.cache)} tensors are updated in place")
+    return lowered
 
 
 class OnnxBackend(Backend):
@@ -49,23 +83,25 @@ class OnnxBackend(Backend):
     name = "onnx"
     suffix = ".onnx"
     options_type = OnnxOptions
-    is_fork_safe = embeds_metadata = True
+    generates = is_fork_safe = embeds_metadata = True
     triton = "onnxruntime", "model.onnx"
     precisions = ("fp32", "fp16", "int8", "int4")  # onnxruntime has hardly any bf16 kernels
     # With larger weights, x86 CPUs without VNNI would overflow a 16-bit sum, and disagree with other machines.
     int8 = Int8Scheme(symmetric=False, weight_limit=64, rounds_outputs=True, activations=("static", "dynamic", None))
 
     def lower(self, program: Program, path: Path, options: OnnxOptions) -> Lowered:
+        if program.decoding:
+            return _write_step(program, program.decoding, path, options)
         allow_empty_batch(program.methods["forward"])
         import torch
 
         has_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in program.used_weights().values())
         if options.device and has_bfloat16:
-            dialect = Dialect(native=(torch.bfloat16,), without_native=("Conv",), fused=options.fuse)
+            dialect = Dialect(native=(torch.bfloat16,), without_native=("Conv",), fused=bool(options.fuse))
             written = write_onnx(program, path, options, dialect)
             runs_on = "onnxruntime's CUDA provider, on GPUs from Ampere on"
             return Lowered(written.side_files, written.notes, "cuda", runs_on, stand_in=OnnxBackend())
-        written = write_onnx(program, path, options, Dialect(fused=options.fuse))
+        written = write_onnx(program, path, options, Dialect(fused=bool(options.fuse)))
         widened = ['bfloat16 computes in float32; OnnxOptions(device="cuda") keeps it'] if has_bfloat16 else []
         return Lowered(written.side_files, written.notes + widened)
 

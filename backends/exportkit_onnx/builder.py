@@ -103,6 +103,8 @@ class Builder:
         self.result: Any = None  # what the operator being translated returns, as fake tensors
         self.unexpanded: dict[str, Value] = {}  # for a result of `expand`, its source
         self.batch_transposed: dict[str, bool] = {}  # by a value that moves dim 0 back: whether it meets a Cast
+        self.tables: set[str] = set()  # the weights that an embedding reads
+        self.require: Any = None  # (condition, message): a check at run time
         self._small: dict[Any, str] = {}
         self._vectors: dict[str, Value] = {}
         self._numbers = itertools.count()

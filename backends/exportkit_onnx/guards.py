@@ -29,6 +29,7 @@ class Guards:
     def __init__(self, builder: Builder, ranges: dict[str, tuple[float, float]]) -> None:
         self.builder, self._ranges = builder, ranges
         self.pending: list[Value] = []  # in the graph being written: 0 for each check that passes, and 1 otherwise
+        self.first_only = False  # the graph's other outputs may lie in their inputs' memory
         self.as_outputs: dict[str, Value] = {}  # by message, for a runtime with assertions of its own
 
     def require(self, condition: Any, message: str, is_on_sizes: bool) -> None:
@@ -86,7 +87,7 @@ class Guards:
     def attach(self, outputs: list[Value]) -> None:
         """Make one output depend on the pending checks."""
         if self.pending:
-            cheapest = min(range(len(outputs)), key=lambda index: _cost(outputs[index]))
+            cheapest = min(range(1 if self.first_only else len(outputs)), key=lambda index: _cost(outputs[index]))
             if not (_cost(outputs[cheapest]) > _CHEAP_TO_COPY and self._gate_operand(outputs[cheapest])):
                 outputs[cheapest] = self._gated(outputs[cheapest])
             self.pending = []

@@ -21,6 +21,7 @@ from exportkit.plugin import (
     quantized_weight,
 )
 from exportkit_onnx import dtypes, opsets
+from exportkit_onnx.block_weights import round_weights
 from exportkit_onnx.builder import Value
 from exportkit_onnx.graph_walk import graphs_in, subgraphs_of
 from exportkit_onnx.operators.complex import Complex
@@ -90,7 +91,8 @@ def _annotate(graph: onnx.GraphProto, values: dict[str, Value], names: dict[str,
 
 def build_model(
     program: Program, options: OnnxOptions, dialect: Dialect
-) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
+) -> tuple[onnx.ModelProto, dict[str, torch.Tensor], dict[str, int]]:
+    """Also gives the weights that it has rounded for a step of generation."""
     (method,) = program.methods.values()
     has_blocks = any(node.target is quantized_weight and node.args[3] for node in program.nodes())
     opset = options.opset or (opsets.FOR_BLOCKS if has_blocks else opsets.USUAL)
@@ -111,6 +113,9 @@ def build_model(
     for node in program.nodes():
         if node.op == "get_attr" and node.target in taken:
             weights[f"{node.target}/weight"], node.target = weights[str(node.target)], f"{node.target}/weight"
+    lookups = (node.args[0] for node in program.nodes() if node.target is torch.ops.aten.embedding.default)
+    builder.tables = set() if program.int8 else {str(table.target) for table in lookups if table.op == "get_attr"}
+    translator.guards.first_only = program.decoding is not None
     translator.finish(translator.graph(method.graph, weights, inputs), [port.name for port in signature.outputs])
 
     translator.finish(list(translator.guards.as_outputs.values()), list(translator.guards.as_outputs))
@@ -134,6 +139,10 @@ def build_model(
         _prune(graph)
         quantize(model, builder.constants, translator.int8, program.int8)
         del graph.value_info[:]
+    rounded = {}
+    if program.decoding and program.decoding.bits:
+        _prune(graph)
+        rounded = round_weights(model, builder.constants, program.weights, program.decoding.bits)
     needed = _prune(graph)
     _merge_output_copies(graph)
     _annotate(graph, translator.shapes, method.dims)
@@ -142,4 +151,4 @@ def build_model(
     if "complex" in program.metadata:
         raise LowerError("The metadata key 'complex' is reserved in ONNX files.", fix="choose another key.")
     helper.set_model_props(model, program.metadata | ({"complex": " ".join(packed)} if packed else {}))
-    return model, {name: tensor for name, tensor in builder.constants.items() if name in needed}
+    return model, {name: tensor for name, tensor in builder.constants.items() if name in needed}, rounded

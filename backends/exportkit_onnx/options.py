@@ -17,7 +17,8 @@ class OnnxOptions:
         external_data: Put the weights in a side file. Default: only if one file would pass protobuf's 2 GB limit.
         decompositions: For an operator (`torch.ops.ns.name`), a function that computes it with other torch operators.
         translations: For an operator, a function `(builder, *arguments)` that writes its ONNX nodes.
-        fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime.
+        fuse: Write attention as onnxruntime's own operator. The file then needs onnxruntime. Default: only for
+            `generate` of a model that is not on a GPU.
         device: "cuda" keeps bfloat16 weights and products in bfloat16. Such a file runs only on a GPU.
         opset: From 13 to the newest that onnxruntime runs. Default: 20, or 21 for weights-only quantisation.
     """
@@ -25,7 +26,7 @@ class OnnxOptions:
     external_data: bool | None = None
     decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
-    fuse: bool = False
+    fuse: bool | None = None
     device: Literal["cuda"] | None = None
     opset: int | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from exportkit.plugin import ArtifactError
 from exportkit_onnx.opsets import USUAL, ir_version
 from exportkit_onnx.options import session_options
 
+Tensors = Sequence[torch.Tensor]
 _SILENT = 4  # failures reach us as exceptions
 
 
@@ -68,8 +70,11 @@ class OnnxRunner:
         self._through_numpy = device.type == "cpu" and not any("bfloat16" in port.type for port in ports)
         self._options = onnxruntime.RunOptions()
         self._options.log_severity_level = _SILENT
+        self._per_thread = threading.local()
 
-    def __call__(self, method: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, method: str, inputs: Tensors, into: Tensors | None = None) -> list[torch.Tensor]:
+        if into is not None:
+            return self._run_into(inputs, into)
         if self._complex:
             inputs = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in inputs]
         if self._through_numpy:
@@ -83,6 +88,27 @@ class OnnxRunner:
                 for name, t in zip(self._outputs, outputs, strict=True)
             ]
         return outputs
+
+    def _run_into(self, inputs: Tensors, outputs: Tensors) -> list[torch.Tensor]:
+        """A tensor that is both input and output stays bound from call to call."""
+        from exportkit_onnx.dtypes import TO_ONNX
+
+        kind, index, held = self._device.type, self._device.index or 0, self._per_thread
+        if not hasattr(held, "binding"):
+            held.binding, held.places, held.spare = self._session.io_binding(), {}, torch.empty(2, device=self._device)
+        if kind == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        kept = set(map(id, inputs)) & set(map(id, outputs))
+        sides = (held.binding.bind_input, self._inputs, inputs), (held.binding.bind_output, self._outputs, outputs)
+        for bind, names, tensors in sides:
+            for name, tensor in zip(names, tensors, strict=True):
+                place = tensor.shape, tensor.data_ptr() or held.spare.data_ptr()
+                if id(tensor) not in kept or held.places.get(name) != place:
+                    bind(name, kind, index, TO_ONNX[tensor.dtype], *place)
+                    held.places[name] = place
+        self._session.run_with_iobinding(held.binding, self._options)
+        held.binding.synchronize_outputs()
+        return list(outputs)
 
     def _run_in_place(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Binds the tensors' own memory, and takes the results over through DLPack: nothing visits the host."""

@@ -54,6 +54,7 @@ class Translator:
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations
         self.int8 = Int8Marks()
         self.guards = Guards(self.builder, self.int8.ranges)
+        self.builder.require = functools.partial(self.guards.require, is_on_sizes=False)
         self._decompositions: dict[Any, Any] = {}
         self._rewriting: list[Any] = []
         self._named: dict[int, tuple[torch.Tensor, str]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ def _field(message: Any, name: str, length: int) -> bytes:
 
 
 def _write_external(model: onnx.ModelProto, weights: dict[str, torch.Tensor], path: Path) -> Path:
+    """`path` gives the side file its folder and the start of its name."""
     digest, offsets, unnamed = 0, {}, path.with_name(path.name + ".data")
     with unnamed.open("wb") as file:
         for name, tensor in weights.items():
@@ -64,9 +65,13 @@ def _write_external(model: onnx.ModelProto, weights: dict[str, torch.Tensor], pa
 
 
 def write_model(
-    model: onnx.ModelProto, weights: dict[str, torch.Tensor], path: Path, external: bool | None
+    model: onnx.ModelProto,
+    weights: dict[str, torch.Tensor],
+    path: Path,
+    external: bool | None,
+    shared: Collection[str] = (),
 ) -> list[Path]:
-    """Returns the side files."""
+    """Returns the side files. Each `shared` weight gets one of its own, which the other methods' files name too."""
     too_large = model.ByteSize() + sum(tensor.nbytes for tensor in weights.values()) > _PROTOBUF_LIMIT
     if too_large and external is False:
         raise LowerError(
@@ -75,7 +80,10 @@ def write_model(
     large = {
         name: tensor for name, tensor in weights.items() if tensor.nbytes > _ALWAYS_INLINE and (external or too_large)
     }
-    side_files = [_write_external(model, large, path)] if large else []
+    apart = [name for name in large if name in shared]
+    side_files = [_write_external(model, {name: large[name]}, path.with_name("tied")) for name in apart]
+    if own := {name: tensor for name, tensor in large.items() if name not in apart}:
+        side_files.append(_write_external(model, own, path))
 
     inline = []
     for name, tensor in weights.items():

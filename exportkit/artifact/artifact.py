@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from exportkit._infra.paths import PathLike, as_path
-from exportkit.artifact import layouts, store
+from exportkit.artifact import generating, layouts, store
 from exportkit.artifact.manifest import Manifest, MethodRecord, check_files, manifest_path, read_manifest
 from exportkit.artifact.method_call import MethodCall
 from exportkit.artifact.renaming import copy_under_name
@@ -53,7 +53,7 @@ class Artifact:
 
     @property
     def methods(self) -> list[str]:
-        return list(self._methods)
+        return [*self._methods, *(["generate"] if self.manifest.generation else [])]
 
     @functools.cached_property
     def devices(self) -> list[Device]:
@@ -123,7 +123,15 @@ class Artifact:
             raise InputError(f"forward was not exported; call one of the methods {listing(self._methods)}.")
         return self._call(self._methods["forward"], *args, **kwargs)
 
+    @functools.cached_property
+    def _generate(self) -> Callable[..., Any]:
+        if len(replicas := self._open()) > 1:
+            raise InputError("A file generates on one device.", fix="load it once for each.")
+        return generating.open_generate(self.manifest, replicas[0])
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name == "generate" and getattr(vars(self).get("manifest"), "generation", None):
+            return self._generate
         if name not in vars(self).get("_methods", ()):
             raise AttributeError(f"the artifact has no method {name!r}")
         return functools.partial(self._call, self._methods[name])
@@ -141,7 +149,11 @@ class Artifact:
             plan = layouts.plan(layout, target, Path(scratch), self.manifest, backend, self.hub_files)
             with store.staging(plan.native, backend.recognizes) as staged:
                 new = copy_under_name(backend, self.path, self.manifest, staged)
-                plan.place_companions()
+                if new.generation:
+                    generating.copy_tokenizer(new.generation, self.path.parent, plan.scratch)
+                    generating.place_companions(new, staged, plan.scratch, plan.folder)
+                else:
+                    plan.place_companions()
                 store.commit(staged, new, plan.native, backend.recognizes)
         self.path, self.manifest = plan.native, new
         return self

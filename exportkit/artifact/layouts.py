@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,18 +30,31 @@ class Plan:
             file: self.folder / file.relative_to(self.scratch) for file in self.scratch.rglob("*") if file.is_file()
         }
 
-    def place_companions(self) -> None:
-        """One is replaced only if an earlier export has written it, and nobody has edited it since."""
-        if not (companions := self._companions()):
-            return
+    def _known_hashes(self) -> set[str]:
         record = self.folder / _WRITTEN
         known = set(record.read_text(encoding="ascii", errors="replace").split()) if record.exists() else set()
-        known |= {FileRecord.of(new).sha256 for new in companions}
-        for old in companions.values():
-            if old.exists() and not (old.is_file() and FileRecord.of(old).sha256 in known):
-                fix = "move it, or choose another folder."
-                raise ArtifactError(f"{old} is yours or was edited; it would be lost.", fix=fix)
-        record.write_text("\n".join([*sorted(known), ""]), encoding="ascii")
+        return known | {FileRecord.of(new).sha256 for new in self._companions()}
+
+    def _conflicts(self, known: set[str]) -> dict[Path, Path]:
+        """One is replaced only if an earlier export has written it, and nobody has edited it since."""
+        existing = {new: old for new, old in self._companions().items() if old.exists()}
+        return {new: old for new, old in existing.items() if not (old.is_file() and FileRecord.of(old).sha256 in known)}
+
+    def drop_conflicts(self, own_files: Iterable[str]) -> list[str]:
+        """Forget the companions that would replace a file of the artifact or the user's. Gives the latter's names."""
+        for name in own_files:
+            (self.scratch / name).unlink(missing_ok=True)
+        for new in (conflicts := self._conflicts(self._known_hashes())):
+            new.unlink()
+        return [old.name for old in conflicts.values()]
+
+    def place_companions(self) -> None:
+        if not (companions := self._companions()):
+            return
+        for old in self._conflicts(known := self._known_hashes()).values():
+            fix = "move it, or choose another folder."
+            raise ArtifactError(f"{old} is yours or was edited; it would be lost.", fix=fix)
+        (self.folder / _WRITTEN).write_text("\n".join([*sorted(known), ""]), encoding="ascii")
         for new, old in companions.items():
             old.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(new, old)
@@ -65,12 +78,16 @@ def plan(
     check(layout, backend)
     if layout is None:
         return Plan(path, path.parent, scratch)
+    if manifest.generation:
+        if layout == "triton":
+            raise InputError("The triton layout has no place for a file that generates.")
+        return Plan(path / "model.onnx", path, scratch)
     if "forward" not in manifest.methods:
         raise InputError(
             f"The {layout} layout serves `forward`, which was not exported.", fix="export the bound method."
         )
     if layout == "triton" and backend.triton:
-        later = (part for part in path.glob("*") if part.name.isdecimal() and int(part.name) > 1)
+        later = (part for part in _versions_in(path) if int(part.name) > 1)
         others = (file for file in _artifacts_in(path / "1") if file.name != backend.triton[1])
         if obstacle := next(itertools.chain(later, others), None):
             raise ArtifactError(f"Triton would serve {obstacle} in place of this file.", fix="choose another folder.")
@@ -88,6 +105,11 @@ def plan(
     return Plan(path / "model.onnx", path, scratch)
 
 
+def _versions_in(folder: Path) -> list[Path]:
+    """Triton's, the latest first."""
+    return sorted((part for part in folder.glob("*") if part.name.isdecimal()), key=lambda part: -int(part.name))
+
+
 def _artifacts_in(folder: Path) -> list[Path]:
     return sorted(file.with_suffix("") for file in folder.glob("model.*.json") if file.name.count(".") == 2)
 
@@ -96,8 +118,7 @@ def native_file(path: Path) -> Path:
     """For the folder of a layout, the artifact in it. Of Triton's versions, the latest."""
     if not (path.is_dir() and path.name) or manifest_path(path).exists():
         return path
-    versions = sorted((part for part in path.iterdir() if part.name.isdecimal()), key=lambda part: -int(part.name))
-    for folder in (path, *versions):
+    for folder in (path, *_versions_in(path)):
         if len(found := _artifacts_in(folder)) > 1:
             raise ArtifactError(f"{folder} holds several artifacts.", fix=f"name one, such as {found[0]}.")
         if found:

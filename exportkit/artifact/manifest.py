@@ -15,8 +15,8 @@ from exportkit.errors import ArtifactError
 from exportkit.reporting.report import Check, Report
 
 # Format 1 has no folders, and lacks `ordered`, `writes`, `zeros`, `modes`, `side_files` and a check's `kind`.
-# Format 2 lacks `budget`, `metadata` and the kind "gate".
-FORMAT = 3
+# Format 2 lacks `budget`, `metadata` and the kind "gate". Format 3 lacks `generation`.
+FORMAT = 4
 MAX_BYTES = 16 << 20
 
 
@@ -55,6 +55,10 @@ class FileRecord:
         with path.open("rb") as file:
             return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
+    @classmethod
+    def matches(cls, path: Path, record: FileRecord) -> bool:
+        return path.is_file() and path.stat().st_size == record.size and cls.of(path) == record
+
 
 def records_of(paths: Iterable[Path]) -> dict[str, FileRecord]:
     """For files and folders that lie side by side: each file by its path from there."""
@@ -63,6 +67,16 @@ def records_of(paths: Iterable[Path]) -> dict[str, FileRecord]:
         for path in paths
         for file in (sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path])
     }
+
+
+@dataclass
+class Generation:
+    """For an artifact whose `forward` is one step of `generate`."""
+
+    adapter: str
+    settings: dict[str, str]  # the adapter's own
+    in_place: list[str]  # the cache inputs that may be their own outputs
+    tokenizer: dict[str, FileRecord] = field(default_factory=dict)  # beside the artifact, which works without them
 
 
 @dataclass
@@ -83,9 +97,10 @@ class Manifest:
     modes: str | None = None
     budget: float | None = None  # of an integer precision, if not the default one
     metadata: dict[str, str] = field(default_factory=dict)
+    generation: Generation | None = None
 
     def __post_init__(self) -> None:
-        for name in self.files:
+        for name in [*self.files, *(self.generation.tokenizer if self.generation else ())]:
             if {"", ".", ".."} & set(name.split("/")) or re.search(r"[\\\0]|^[A-Za-z]:", name):
                 raise ValueError(f"{name!r} is not a file in the artifact's folder")
         named = {

@@ -32,9 +32,9 @@ class _GpuRunner:
         with torch.cuda.device(device):
             held.clear()
 
-    def __call__(self, method: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def __call__(self, method: str, *tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.cuda.device(self._device), torch.autocast("cuda", enabled=False):
-            return self._held[0](method, inputs)
+            return self._held[0](method, *tensors)
 
 
 def open_native(
@@ -94,6 +94,11 @@ class Replica:
             return [output.cpu() for output in self.run(method, tensors)]
 
         return call
+
+    def run_into(self, method: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """For a backend that generates. All tensors are on the device, and an output may be one of the inputs."""
+        runner, name, _ = self._methods[method]
+        runner(name, inputs, outputs)  # type: ignore[call-arg]
 
     def run(self, method: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         runner, name, state = self._methods[method]

@@ -112,11 +112,9 @@ def _obsolete(path: Path, new: Manifest) -> set[str]:
         old = read_manifest(path)
     except ArtifactError:
         return set()
-    names = {name for name in old.files.keys() - new.files.keys() if _is_unchanged(path.parent / name, old.files[name])}
+    names = {
+        name for name in old.files.keys() - new.files.keys() if FileRecord.matches(path.parent / name, old.files[name])
+    }
     for other in other_artifacts(path).values() if names else ():
         names -= other.files.keys()
     return names
-
-
-def _is_unchanged(file: Path, record: FileRecord) -> bool:
-    return file.is_file() and FileRecord.of(file) == record

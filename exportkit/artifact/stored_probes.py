@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -72,6 +73,33 @@ def _from_format_1(sample: torch.Tensor, slack: torch.Tensor) -> torch.Tensor:
     return 3 * relative * (size + typical(size)) + slack
 
 
+def _entries(
+    prefix: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], allowances: Sequence[Any]
+) -> dict[str, torch.Tensor]:
+    """Of an output whose allowance is None, only the shape is kept."""
+    tensors = {}
+    for index, tensor in enumerate(inputs):
+        tensors[f"{prefix}/input/{index}"] = _period(tensor)
+        tensors[f"{prefix}/input_shape/{index}"] = torch.tensor(tensor.shape, dtype=torch.int64)
+    for index, (output, allowed) in enumerate(zip(outputs, allowances, strict=True)):
+        count = 0 if allowed is None else None
+        tensors[f"{prefix}/output/{index}"] = _sample(output)[:count]
+        tensors[f"{prefix}/output_shape/{index}"] = torch.tensor(output.shape, dtype=torch.int64)
+        tensors[f"{prefix}/allowed/{index}"] = _sampled_allowance(0.0 if allowed is None else allowed, output)[:count]
+    return tensors
+
+
+def write_own_answers(beside: Path, replica: Replica, calls: dict[str, list[torch.Tensor]], tolerance: float) -> Path:
+    """For a file that was checked otherwise: the first output of each method, on a synthetic call."""
+    tensors = {}
+    for method, given in calls.items():
+        inputs = [tiled(tensor.flatten()[:PERIOD], tensor.shape) for tensor in given]
+        first, *others = replica.run(method, inputs)
+        allowed = tolerance * (first - first.mean()).abs().max().item()
+        tensors |= _entries(f"{method}/0", inputs, [first, *others], [allowed, *[None] * len(others)])
+    return tensor_files.write(beside, "probes", tensors)
+
+
 def write(beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]], accuracy: Accuracy) -> Path | None:
     """`results` pairs each probe that passed with what the file returned for it."""
     tensors: dict[str, torch.Tensor] = {}
@@ -84,19 +112,12 @@ def write(beside: Path, results: Sequence[tuple[Probe, list[torch.Tensor]]], acc
             any(probe.random) and _sized_by_chance(probe)
         ):
             continue
-        if sum((periods := list(map(_period, inputs)))[index].nbytes for index in range(len(inputs))) > _MAX_BYTES:
+        if sum(_period(tensor).nbytes for tensor in inputs) > _MAX_BYTES:
             continue
         prefix = f"{method}/{counts.get(method, 0)}"
         counts[method] = counts.get(method, 0) + 1
-        for index, tensor in enumerate(inputs):
-            tensors[f"{prefix}/input/{index}"] = periods[index]
-            tensors[f"{prefix}/input_shape/{index}"] = torch.tensor(tensor.shape, dtype=torch.int64)
         allowances = iter(accuracy.allowance(probe, probe.steady(got)))
-        for index, (w, drawn) in enumerate(zip(probe.want, probe.random, strict=True)):
-            count = 0 if drawn else None
-            tensors[f"{prefix}/output/{index}"] = _sample(w)[:count]
-            tensors[f"{prefix}/output_shape/{index}"] = torch.tensor(w.shape, dtype=torch.int64)
-            tensors[f"{prefix}/allowed/{index}"] = _sampled_allowance(0.0 if drawn else next(allowances), w)[:count]
+        tensors |= _entries(prefix, inputs, probe.want, [None if drawn else next(allowances) for drawn in probe.random])
     return tensor_files.write(beside, "probes", tensors) if tensors else None
 
 

@@ -13,6 +13,7 @@ import typer
 import exportkit
 from exportkit._infra import console
 from exportkit._infra.paths import as_path
+from exportkit.cli.generate import generate
 from exportkit.cli.options import (
     AllowPickle,
     AtLeast,
@@ -109,7 +110,9 @@ def export(
     weights_ignore: WeightsIgnore = None,
     allow_pickle: AllowPickle = False,
     modes: Modes = None,
-    method: Annotated[str | None, typer.Option(help="Export this method in place of forward.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="Export this method in place of forward, such as generate.")
+    ] = None,
     outputs: Outputs = None,
     input_name: Annotated[list[str] | None, typer.Option(help="The next input's name, or OLD=NEW.")] = None,
     output_name: Annotated[list[str] | None, typer.Option(help="The next output's name, or OLD=NEW.")] = None,
@@ -304,6 +307,9 @@ def verify(
         result.save(report)
     if result.status != "passed":
         raise typer.Exit(1)
+
+
+app.command()(generate)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from exportkit._infra.patching import Swap
     from exportkit.calls.dynamic_shapes import Role
     from exportkit.calls.examples import Call
+    from exportkit.calls.signature import Signature
+    from exportkit.extension.generator import Decoder, Generate, Generator
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,25 @@ class Adapter:
     def convert_checkpoint(self, model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """For a checkpoint that does not fit: the same under the model's own keys, if the library renames them."""
         return None
+
+    def generator(self, model: nn.Module) -> Generator | None:
+        """For a model of this library whose `generate` is to be exported. The next three serve its file."""
+        return None
+
+    def open_generator(self, decoder: Decoder) -> Generate:
+        """The library's `generate`, over the file in place of the model."""
+        raise NotImplementedError
+
+    def write_companions(
+        self, settings: Mapping[str, str], signature: Signature, in_place: Sequence[str], native: Path, folder: Path
+    ) -> None:
+        """Write into `folder` what other programs need beside the file `native`."""
+
+    def complete(
+        self, generate: Generate, settings: Mapping[str, str], folder: Path, prompt: str | Call, chat: bool | None
+    ) -> Callable[..., None]:
+        """A function of the search's settings that prints the answer to a prompt. The tokenizer is in `folder`."""
+        raise NotImplementedError
 
     def components(self, holder: Any) -> Mapping[str, nn.Module] | None:
         """The networks inside an object that is no module, by the attribute that leads to each."""

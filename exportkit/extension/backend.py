@@ -35,6 +35,8 @@ class Lowered:
     versions: dict[str, str] = field(default_factory=dict)  # beyond those of `Backend.versions`
     limits: dict[str, tuple[int, int]] = field(default_factory=dict)  # a narrower range for a free dim, by name
     stand_in: Backend | None = None  # writes the same graph for the CPU, to check where the file itself cannot run
+    in_place: list[str] = field(default_factory=list)  # for a step: the cache inputs that may be their own outputs
+    rounded: dict[str, int] = field(default_factory=dict)  # for a step: those of `Decoding.bits` that it could follow
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Backend(ABC):
     constants_follow_device: ClassVar[bool] = False  # there, tensors that `load_placed` cannot reach move all the same
     embeds_metadata: ClassVar[bool] = False  # `lower` puts the program's into the native file
     triton: ClassVar[tuple[str, str] | None] = None  # Triton's backend for the format, and its name for the file
+    generates: ClassVar[bool] = False  # it follows `Program.decoding`; its runner takes a third argument, the outputs
     is_fork_safe: ClassVar[bool] = False  # `lower` starts no thread, so a batch worker may run it once before it forks
 
     @abstractmethod

@@ -82,6 +82,11 @@ def find_adapter(name: str) -> Adapter:
     return found
 
 
+def name_of(adapter: Adapter) -> str:
+    """One by which `find_adapter` finds it."""
+    return next(name for name in installed_adapters() if name in sys.modules and adapter in _adapters([name]))
+
+
 def _adapters(names: Iterable[str]) -> list[Adapter]:
     loaded = map(_load_adapter, dict.fromkeys(installed_adapters()[name].value for name in names))
     return [adapter for adapter in loaded if isinstance(adapter, Adapter)]

@@ -17,6 +17,7 @@ from exportkit.calls.signature import Signature
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+    from exportkit.graph.decoding import Decoding
     from exportkit.graph.quantization import Int8Scheme
 
 
@@ -67,6 +68,7 @@ class Program:
     # If set, nodes with meta["int8"] are to run in int8, and the tensors around them have a meta["range"].
     int8: Int8Scheme | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the user's, for the native file
+    decoding: Decoding | None = None  # if `forward` is one step of generation
 
     def graphs(self) -> Iterator[Graph]:
         for method in self.methods.values():

@@ -119,6 +119,8 @@ def simplified(expr: Expr) -> Expr:
     match expr:
         case ("eq", ("min", int(limit), size), other) | ("eq", other, ("min", int(limit), size)) if size == other:
             return ("le", size, limit)
+        case ("ne", ("mul", int(factor), size), int(value)) if value == factor > 0:  # as a stride is compared
+            return ("ne", size, 1)
         case ("eq", int(value), other):
             return ("eq", other, value)
         case ("or" | "and" as name, left, right):

@@ -31,6 +31,8 @@ class Files:
     manifest: Manifest  # with an empty report
     stand_in: Backend | None
     notes: list[Note]
+    in_place: list[str]
+    rounded: dict[str, int]
 
 
 def write_native(backend: Backend, program: Program, path: Path, options: Any) -> Lowered:
@@ -80,7 +82,7 @@ def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files
             **backend.versions(),
             **first.versions,
         },
-        files=records_of(filter(None, [*files, state])),
+        files=records_of(filter(None, dict.fromkeys([*files, state]))),
         methods=methods,
         report=Report(backend.name),
         state=state.name if state else None,
@@ -88,4 +90,5 @@ def lower(program: Program, backend: Backend, options: Any, path: Path) -> Files
         runs_on=first.runs_on,
         metadata=program.metadata,
     )
-    return Files(program, backend, options, path, manifest, first.stand_in, notes)
+    rounded = {name: bits for lowered in results.values() for name, bits in lowered.rounded.items()}
+    return Files(program, backend, options, path, manifest, first.stand_in, notes, first.in_place, rounded)

@@ -37,6 +37,7 @@ from exportkit.errors import ArtifactError, InputError, VerifyError, brief
 from exportkit.extension.backend import Backend, checked_options
 from exportkit.extension.devices import device_named
 from exportkit.extension.registry import can_rebuild, find_backend
+from exportkit.generation.again import check_generation
 from exportkit.graph.program import Program
 from exportkit.reporting.report import Check, Report, Status
 from exportkit.stages.precision import apply_precision
@@ -141,7 +142,9 @@ def verify(
     if outputs is not None and (model is None or isinstance(model, (str, os.PathLike))):
         raise InputError("`outputs` selects from a model's result, so it needs the model.")
     with console.showing_progress():
-        if is_own_gate or not has_manifest or isinstance(model, (str, os.PathLike)):
+        if model is not None and has_manifest and read_manifest(file).generation:
+            report = check_generation(file, model, examples, options)
+        elif is_own_gate or not has_manifest or isinstance(model, (str, os.PathLike)):
             report = compare_with(file, model, examples, outputs, options)
         else:
             report = _check_again(file, model, outputs, options)

@@ -20,21 +20,28 @@ def _share_heads(g: Builder, x: Value, heads: int) -> Value:
     )
 
 
-def _bias(g: Builder, query: Value, key: Value, mask: Value | None, causal: bool) -> tuple[Any, Value | None]:
-    """What is added to the scores, and which rows see any key at all. Layers share this work."""
-    zero, bias, attends = g.constant(0, query.dtype), None, None
-    if causal:
-        bias = g.Where(g.unsqueeze(g.iota(query.size(-2)), 1) >= g.iota(key.size(-2)), zero, -math.inf)
-    if mask is not None and (source := g.unexpanded.get(mask.name)) and source.ndim:
+def additive_bias(g: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """What a mask adds to the scores, and which rows see any key at all. Layers share this work."""
+    if (source := g.unexpanded.get(mask.name)) and source.ndim:
         mask = source  # the scores broadcast it anyway
-    if mask is not None and not (mask.const is not None and mask.dtype == torch.bool and mask.const.all()):
-        # A row with every key masked gives zeros in torch, where a plain softmax gives NaN.
-        own = g.Where(mask, zero, -math.inf) if mask.dtype == torch.bool else mask.to(query.dtype)
-        if g.dialect.forgiving:  # its maximum is never below the lowest finite number
-            attends = g.ReduceMax((own > -math.inf).to(torch.int32), [-1], keepdims=1) > 0
-        else:
-            attends = g.ReduceMax(own, [-1], keepdims=1) > -math.inf
-        own = g.Where(attends, own, zero)
+    # A row with every key masked gives zeros in torch, where a plain softmax gives NaN.
+    zero = g.constant(0, dtype)
+    own = g.Where(mask, zero, -math.inf) if mask.dtype == torch.bool else mask.to(dtype)
+    if g.dialect.forgiving:  # its maximum is never below the lowest finite number
+        attends = g.ReduceMax((own > -math.inf).to(torch.int32), [-1], keepdims=1) > 0
+    else:
+        attends = g.ReduceMax(own, [-1], keepdims=1) > -math.inf
+    return g.Where(attends, own, zero), attends
+
+
+def _bias(g: Builder, query: Value, key: Value, mask: Value | None, causal: bool) -> tuple[Any, Value | None]:
+    bias, attends = None, None
+    if causal:
+        is_earlier = g.unsqueeze(g.iota(query.size(-2)), 1) >= g.iota(key.size(-2))
+        bias = g.Where(is_earlier, g.constant(0, query.dtype), -math.inf)
+    known = mask and g.unexpanded.get(mask.name, mask).const
+    if mask is not None and not (known is not None and known.dtype == torch.bool and known.all()):
+        own, attends = additive_bias(g, mask, query.dtype)
         bias = own if bias is None else bias + own
     return bias, attends
 

@@ -37,6 +37,9 @@ def _transposed(g: Builder, weight: Value) -> Value:
 def linear(g: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
     if x.ndim == weight.ndim == 2 and x.dtype.is_floating_point:
         return g.Gemm(x, weight, bias, transB=1)
+    if weight.name in g.tables and x.ndim > 2 and x.dtype.is_floating_point:  # a transposed copy would store it twice
+        rows = g.Gemm(g.Flatten(x, axis=x.ndim - 1), weight, bias, transB=1)
+        return g.reshape(rows, [*x.sizes()[:-1], weight.shape[0]])
     product = g.MatMul(x, _transposed(g, weight))
     return product if bias is None else product + bias
 

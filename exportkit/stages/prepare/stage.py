@@ -25,6 +25,7 @@ from exportkit.eager.redirect import HOST
 from exportkit.eager.scripted import ScriptHolder
 from exportkit.eager.view import View
 from exportkit.errors import ExportError, InputError, PrepareError, brief, listing, suggestion
+from exportkit.extension.generator import Generator
 from exportkit.extension.registry import active_adapters, answers
 from exportkit.stages.prepare import modes
 from exportkit.stages.prepare.default_examples import default_example, zeros_by_default
@@ -53,6 +54,15 @@ class Request:
 
 
 @dataclass
+class Generating:
+    """For the export of a `generate`: its adapter's name, what that has made of it, and the user's calls."""
+
+    adapter: str
+    generator: Generator
+    examples: list[Call]
+
+
+@dataclass
 class Prepared:
     """A model's view, its bound methods and their free dims."""
 
@@ -62,6 +72,7 @@ class Prepared:
     modes: str | None
     # What the user's own wrappers return, or why they cannot run, for each (method, example).
     originals: dict[tuple[str, int], Any] = field(default_factory=dict)
+    generating: Generating | None = None
 
     def original(self, entry: BoundMethod, number: int) -> Any:
         if (entry.name, number) not in self.originals:
@@ -75,7 +86,7 @@ class Prepared:
         return self.originals[entry.name, number]
 
 
-def _calls(examples: Any, what: str) -> list[Call]:
+def calls_in(examples: Any, what: str) -> list[Call]:
     if isinstance(examples, (torch.Tensor, Call, Mapping)):
         return [as_call(examples)]
     if isinstance(examples, tuple) and any(isinstance(item, torch.Tensor) for item in examples):
@@ -117,7 +128,7 @@ def _dim_roles(model: nn.Module, path: str, tensor: torch.Tensor) -> dict[int, R
 def _has_flat_inputs(request: Request) -> bool:
     """Whether no example passes a dict by position."""
     if request.examples is not None:
-        positional = _calls(request.examples, "examples")[0].args
+        positional = calls_in(request.examples, "examples")[0].args
     else:
         positional = request.args if type(request.args) is tuple else (request.args,) * isinstance(request.args, dict)
     return not (request.methods or any(isinstance(argument, Mapping) for argument in positional))
@@ -154,7 +165,7 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
             args, keywords = (), {**request.args, **keywords}
         wanted["forward"] = attribute, [Call(*args, **keywords)]
     elif request.examples is not None:
-        wanted["forward"] = attribute, _calls(request.examples, "examples")
+        wanted["forward"] = attribute, calls_in(request.examples, "examples")
     elif not request.methods:
         wanted["forward"] = attribute, [stored or default_example(model)]
     for name, examples in (request.methods or {}).items():
@@ -163,7 +174,7 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
             *_ARTIFACT_MEMBERS,
         ):
             raise InputError(f"{name!r} cannot be a method's name here: it is given twice, reserved or no identifier.")
-        wanted[name] = name, _calls(examples, f"methods[{name!r}]")
+        wanted[name] = name, calls_in(examples, f"methods[{name!r}]")
 
     *_, core = wrappers.layers(model)
     for adapter in active_adapters():

@@ -66,6 +66,9 @@ class ShapeExplorer:
             if all((True, variant) in done for variant in self.variants):
                 self._check_required()
                 self._cover_an_example()
+        if self.free.takes_small_sizes:
+            self.empty_is_valid = set(self.free.may_be_empty)
+            return self
         self._try_empty(tuple(self.free.may_be_empty & self.free.names.keys()))
         for group in search.groups_of(self.free.names, [*self.free.declared, *self.variants[0].guards]):
             if self._may_try_empty() and group[0][0] > 0 and not set(group) & self.empty_is_valid:
@@ -129,6 +132,8 @@ class ShapeExplorer:
         symbolic = {axis for axis in self.free.names if sizes[axis] > 1}
         paths, tree = self._paths(tensors, symbolic)
         variant = ShapeVariant.of(tree, paths.traces, tensors, self.free.names.keys() - symbolic, symbolic)
+        if self.free.takes_small_sizes:
+            variant.drop([g for g in variant.guards if conditions.is_zero_one_guard(g) and g not in variant.asked])
         if any(trace.has_size_loops for trace in paths.traces) and not self._loops_hold(variant):
             self.tracer.repairs.drop_size_loops()
             return self._capture(tensors)

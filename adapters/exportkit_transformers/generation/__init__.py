@@ -1,0 +1,1 @@
+"""transformers' `generate`: the step that a file holds, and the library's own search run over that file."""

@@ -1,0 +1,167 @@
+"""A model of transformers without weights, whose calls go to a file. Its `generate` is the library's own."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
+
+from exportkit.plugin import ArtifactError, Decoder, ExportError, InputError, brief
+from exportkit_transformers.generation.file_cache import FileCache, Layout
+from exportkit_transformers.generation.slots import PAST, cache_keyword
+
+_WITHOUT_EFFECT = ("use_cache", "return_dict", "cache_position", "is_first_iteration")
+
+
+def configs_in(settings: Mapping[str, str]) -> tuple[Any, Any, Any]:
+    """The model's class if the library has it, its configuration, and its generation config."""
+    cls, values = getattr(transformers, settings["class"], None), json.loads(settings["config"])
+    if settings["class"] and not (isinstance(cls, type) and issubclass(cls, transformers.GenerationMixin)):
+        raise ArtifactError(f"This transformers has no {settings['class']}.", fix="upgrade transformers.")
+    kind = values.get("model_type")
+    known = transformers.CONFIG_MAPPING[kind] if cls and kind in transformers.CONFIG_MAPPING else None
+    config = (known or (cls.config_class if cls else transformers.PreTrainedConfig)).from_dict(values)
+    return cls, config, transformers.GenerationConfig.from_dict(json.loads(settings["generation_config"]))
+
+
+def _refuse(rest: Mapping[str, Any]) -> None:
+    for name, value in rest.items():
+        if (
+            value is not None
+            and value is not False
+            and name not in _WITHOUT_EFFECT
+            and not (value == {} and "mm_" in name)
+        ):
+            raise InputError(f"The file cannot generate with `{name}`.", fix="leave it out, or use the model itself.")
+
+
+class _Unknown(transformers.PreTrainedModel, transformers.GenerationMixin):
+    """For a model whose code is not part of the library."""
+
+    def forward(
+        self, input_ids: Any = None, attention_mask: Any = None, position_ids: Any = None, **kwargs: Any
+    ) -> Any:
+        raise NotImplementedError
+
+
+class _Encoder(nn.Module):
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self._decoder, self.main_input_name = decoder, decoder.settings["main_input"]
+
+    def forward(self, attention_mask: Tensor | None = None, **rest: Any) -> BaseModelOutput:
+        ports = self._decoder.signatures["encoder"].inputs
+        main = rest.pop(self.main_input_name, None)
+        _refuse(rest)
+        given = {
+            self.main_input_name: main,
+            "attention_mask": torch.ones_like(main) if attention_mask is None else attention_mask,
+        }
+        inputs = [given[port.name].to(getattr(torch, port.dtype)) for port in ports]
+        return BaseModelOutput(_explained(self._decoder.run, "encoder", inputs)[0])
+
+
+def _explained(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except ExportError:
+        raise
+    except Exception as error:
+        fix = "check the inputs' shapes, the token ids, and the length against the model's positions."
+        raise InputError(f"The file cannot run this input: {brief(error)}", fix=fix) from error
+
+
+class _Forward:
+    """Takes the place of the model's `forward`, and has its signature, by which `generate` chooses the inputs."""
+
+    def __init__(self, model: Any, decoder: Decoder) -> None:
+        self._layout, self._encoder = Layout(decoder), _Encoder(decoder) if "encoder" in decoder.signatures else None
+        self._keyword = cache_keyword(model) or ("cache" if "cache" in CausalLMOutputWithPast.__annotations__ else PAST)
+        own = inspect.signature(model.forward).parameters
+        names = {name for name, p in own.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        names = (names | {"logits_to_keep", self._keyword}) - ({"position_ids"} - set(self._layout.others))
+        self.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
+
+    def _encoded(self, input_ids: Tensor | None, mask: Tensor | None, rest: dict[str, Any]) -> dict[str, Any]:
+        assert self._encoder
+        source = {self._encoder.main_input_name: rest.pop(self._encoder.main_input_name, input_ids)}
+        hidden = (rest.pop("encoder_outputs", None) or self._encoder(**source, attention_mask=mask))[0]
+        return {
+            "input_ids": rest.pop("decoder_input_ids"),
+            "attention_mask": rest.pop("decoder_attention_mask", None),
+            "encoder_hidden_states": hidden.float() if hidden.element_size() < 4 else hidden,
+            "encoder_attention_mask": torch.ones(hidden.shape[:2], dtype=torch.int64) if mask is None else mask.long(),
+        }
+
+    def __call__(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        logits_to_keep: int = 0,
+        **rest: Any,
+    ) -> CausalLMOutputWithPast:
+        cache = rest.pop(self._keyword, None)
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+        inputs = self._encoded(input_ids, attention_mask, rest) if self._encoder else inputs
+        _refuse(rest)
+        batch, count = (ids := inputs["input_ids"].long()).shape  # type: ignore[union-attr]
+        if not (isinstance(cache, FileCache) and cache.layout is self._layout):
+            cache = FileCache.adopted(self._layout, batch, cache)
+        start = cache.length
+        mask = (
+            ids.new_ones(batch, start + count) if inputs["attention_mask"] is None else inputs["attention_mask"].long()
+        )
+        self._check(ids, mask, cache)
+        positions = (torch.arange(start, start + count) if position_ids is None else position_ids).expand(batch, count)
+        # The file gives one position's logits, and its fused attention takes a batch of prompts only at the start.
+        one_by_one = self._layout.is_recurrent or (start and batch > 1 and self._layout.in_place)
+        wanted = min(logits_to_keep or count, count)
+        logits, done = [], 0
+        for end in range(1 if one_by_one else count - wanted + 1, count + 1):
+            new = {"input_ids": ids[:, done:end], "position_ids": positions[:, done:end].long()}
+            last = _explained(cache.step, inputs | new | {"attention_mask": mask[:, : start + end]})
+            logits += [last] if end > count - wanted else []
+            done = end
+        joined = logits[0] if wanted == 1 else torch.cat(logits, 1)
+        result = CausalLMOutputWithPast(logits=joined.to(ids.device))
+        result[self._keyword if self._keyword == "cache" else PAST] = cache
+        return result
+
+    def _check(self, ids: Tensor, mask: Tensor, cache: FileCache) -> None:
+        batch, count = ids.shape
+        if not ids.numel() or mask.shape != (batch, cache.length + count) or len(cache.tensors[0]) != batch:
+            raise InputError(
+                f"The prompt is {list(ids.shape)} after a cache of {[len(cache.tensors[0]), cache.length]}, "
+                f"and its mask is {list(mask.shape)}.",
+                fix="give at least one new token, and a mask for the cached and the new ones.",
+            )
+        if count > 1 and ids.min() < 0:
+            raise InputError(f"The prompt has the token id {ids.min()}.")
+        if self._layout.is_recurrent and count > 1 and (mask[:, 1:] < mask[:, :-1]).any():
+            raise InputError("A file with recurrent layers takes padding on the left only.")
+
+
+def open_generate(decoder: Decoder) -> Callable[..., Any]:
+    cls, config, generation_config = configs_in(decoder.settings)
+    with torch.device("meta"):
+        model = (cls or _Unknown)(config).eval()
+    forward = model.forward = _Forward(model, decoder)
+    members = {"device": torch.device("cpu"), "dtype": torch.float32, "get_encoder": lambda *_, **__: forward._encoder}
+    model.__class__ = type(type(model).__name__, (type(model),), members | {"__module__": type(model).__module__})
+    # The file has one kind of cache, and the others that a config may name give the same tokens.
+    generation_config.cache_implementation, model.generation_config = None, generation_config
+
+    def generate(*args: Any, plainly: bool = False, **kwargs: Any) -> Any:
+        for name in ("custom_generate", "cache_implementation", "inputs_embeds"):
+            _refuse({name: kwargs.get(name)})
+        method = transformers.GenerationMixin.generate if plainly else type(model).generate
+        return method(model, *args, **kwargs)
+
+    return generate
