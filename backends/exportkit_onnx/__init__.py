@@ -44,10 +44,12 @@ def write_onnx(program: Program, path: Path, options: OnnxOptions, dialect: Dial
     from exportkit_onnx.exact_sigmoid import spell_out_sigmoids
     from exportkit_onnx.graph_walk import graphs_in
     from exportkit_onnx.model import build_model
+    from exportkit_onnx.rms_norm import divide_by_roots
     from exportkit_onnx.skip_unread_rows import skip_unread_rows
     from exportkit_onnx.writer import write_model
 
     spell_out_sigmoids(program)
+    divide_by_roots(program)
     notes = fold_batch_norm(program) + skip_unread_rows(program)
     model, weights, rounded = build_model(program, options, dialect)
     nodes = [node for graph in graphs_in(model.graph) for node in graph.node]

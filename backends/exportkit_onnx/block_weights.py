@@ -17,6 +17,18 @@ _LEAST = 1 << 10  # elements
 _IN_INT8 = 4  # the accuracy level at which the other operand is rounded in the same blocks, for integer products
 
 
+def _in_blocks(rows: torch.Tensor, block: int, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """By the quantizer's own kernel. Its Python module would turn on INFO logging for the whole process."""
+    from onnxruntime.capi import _pybind_state
+
+    count, width = rows.shape
+    steps = torch.zeros(count, width // block, block * bits // 8, dtype=torch.uint8)
+    scales, unused = torch.zeros(count, width // block), torch.zeros(count, width // block, dtype=torch.uint8)
+    quantize = getattr(_pybind_state, f"quantize_matmul_{bits}bits")
+    quantize(steps.numpy(), rows.T.contiguous().numpy(), scales.numpy(), unused.numpy(), block, count, width, True)
+    return steps, scales
+
+
 class _Rounder:
     def __init__(self, constants: dict[str, torch.Tensor], bits: Mapping[int, tuple[str, int]]) -> None:
         self._constants, self._bits = constants, bits
@@ -25,8 +37,6 @@ class _Rounder:
 
     def _parts(self, name: str, is_transposed: bool) -> tuple[str, dict[str, int]] | None:
         """The stem of the names of a matrix's steps and scales, and its form. Each row is one output's."""
-        from onnxruntime.quantization import matmul_nbits_quantizer as library
-
         matrix = self._constants.get(name)
         if matrix is None or matrix.ndim != 2 or matrix.dtype != torch.float32 or matrix.numel() < _LEAST:
             return None
@@ -36,11 +46,9 @@ class _Rounder:
             return None
         source, bits = self._bits[address]
         if (key := (rows.data_ptr(), rows.shape, rows.stride())) not in self._stored:
-            config = library.DefaultWeightOnlyQuantConfig(block_size=block, is_symmetric=True, bits=bits)
-            steps, scales, _ = library.DefaultWeightOnlyQuantizer(config).qbits_block_quant(rows.T.contiguous().numpy())
+            steps, scales = _in_blocks(rows, block, bits)
             self._stored[key] = stem = f"{name.removesuffix('.T')}.int{bits}" + ".T" * (rows.stride(1) != 1)
-            for suffix, part in (("", steps), (".scales", scales)):
-                self._constants[stem + suffix] = torch.from_numpy(part)
+            self._constants |= {stem: steps, f"{stem}.scales": scales}
             self.rounded[source] = bits
         return self._stored[key], {"N": rows.shape[0], "K": rows.shape[1], "bits": bits, "block_size": block}
 

@@ -23,7 +23,15 @@ from exportkit.checking.options import Quantize, Verify
 from exportkit.eager.redirect import HOST
 from exportkit.errors import CaptureError, InputError, PassError, VerifyError, listing
 from exportkit.generation import widths
-from exportkit.generation.check import TOLERANCE, Agreement, Judge, has_passed, refuse_other_gates, required_agreement
+from exportkit.generation.check import (
+    AGREEMENT,
+    TOLERANCE,
+    Agreement,
+    Judge,
+    has_passed,
+    refuse_other_gates,
+    required_agreement,
+)
 from exportkit.graph.decoding import Decoding
 from exportkit.graph.edit import is_random
 from exportkit.graph.program import Program, describe, line_of
@@ -36,6 +44,7 @@ from exportkit.stages.prepare.stage import Generating
 from exportkit.stages.verify.stage import UNCHECKED
 
 _ATTEMPTS = 6
+_DEFAULT_AIMS = {8: 0.95, 4: AGREEMENT}  # by bits; a file that misses its aim may still be good enough
 _ROUNDED_TOLERANCE = 0.1  # for stored probes: processors differ in how they round a product's other operand
 
 
@@ -120,19 +129,29 @@ class _Build:
         asked, weights = int(wishes.weights.removeprefix("int")), self.program.used_weights()
         sizes = {name: weight.numel() for name, weight in weights.items()}
         bits = dict.fromkeys(widths.candidates(weights, wishes.keep), asked)
-        best = "no matrix has a shape that can be rounded"
+        is_default = wishes.budget is None and self.options.at_least is None
+        aim = _DEFAULT_AIMS[asked] if is_default else self.at_least
+        best, chosen, least = "no matrix has a shape that can be rounded", None, 0
         for _ in range(_ATTEMPTS):
             progress(f"trying {wishes.weights} on {len(bits)} weights")
             with self.draft(bits) as files:
-                if asked not in (bits := files.rounded).values():
+                if not (bits := files.rounded):
                     break
                 found = self._agreement(files)
             best = f"with {_shares(bits, weights)}, {found}"
-            if found.assured >= self.at_least:
-                self.notes.append(Note("changed", f"weights: {_shares(bits, weights)}"))
-                return bits
-            share = ((1 - self.at_least) / (1 - found.assured)) ** 2
-            bits = widths.widened(bits, self._sensitivities, sizes, 0.8 * share)
+            if found.assured >= aim or (found.assured >= self.at_least and not chosen):
+                chosen = bits
+            if found.assured >= aim:
+                break
+            share = ((1 - aim) / (1 - found.assured)) ** 2
+            least = least or sum(sizes[name] for name in bits) // 2  # or the file would not be what was asked for
+            wider = widths.widened(bits, self._sensitivities, sizes, 0.85 * share, asked, least)
+            if wider == bits:
+                break
+            bits = wider
+        if chosen:
+            self.notes.append(Note("changed", f"weights: {_shares(chosen, weights)}"))
+            return chosen
         fix = 'use precision="int8", or' if asked == 4 else "leave precision unset, or"
         raise PassError(
             f"{wishes.weights} cannot keep {self.at_least:.0%} of the model's next tokens: {best}.",
@@ -157,7 +176,7 @@ class _Build:
     def with_stored_probes(self, files: Files) -> Manifest:
         """The checked file's own answers, for `verify` on another machine."""
         manifest = files.manifest
-        replica = Replica(files.backend, files.path.parent, manifest, HOST, for_a_check=True)
+        replica = Replica(files.backend, files.path.parent, manifest, HOST)
         calls = {entry.name: [tensor[:1] for tensor in entry.examples[0]] for entry in self.captured.prepared.entries}
         tolerance = _ROUNDED_TOLERANCE if self.wishes else 3 * TOLERANCE
         probes = stored_probes.write_own_answers(files.path, replica, calls, tolerance)

@@ -108,7 +108,7 @@ class Judge:
         devices, checks = devices_to_check(options, backend, manifest.device_type, manifest.runs_on)
         for device in devices:
             progress(f"generating on {device}")
-            generate = open_generate(manifest, Replica(backend, folder, manifest, device, for_a_check=True))
+            generate = open_generate(manifest, Replica(backend, folder, manifest, device))
             if exact:
                 checks += self.exact_checks(generate, str(device), options.tolerance)
             if at_least is not None:

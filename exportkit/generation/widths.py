@@ -71,17 +71,29 @@ def sensitivities(view: View, generator: Generator, weights: Mapping[str, torch.
 
 
 def widened(
-    bits: Mapping[str, int], sensitivity: Mapping[str, float], sizes: Mapping[str, int], share: float
+    bits: Mapping[str, int],
+    sensitivity: Mapping[str, float],
+    sizes: Mapping[str, int],
+    share: float,
+    asked: int,
+    least: int,
 ) -> dict[str, int]:
-    """Widths that leave that `share` of the present divergence. Those weights go first that buy most for a byte."""
+    """Widths that leave that `share` of the divergence, as far as `least` values keep the width `asked`.
+
+    Those weights go first that buy most for a byte.
+    """
     wider = dict(bits)
+    excess = (1 - share) * sum(sensitivity[name] * _NOISE[width] for name, width in bits.items())
+    spare = sum(sizes[name] for name, width in bits.items() if width == asked) - least
 
     def gain(name: str) -> float:
         return sensitivity[name] * (_NOISE[wider[name]] - _NOISE[_WIDER[wider[name]]])
 
-    excess = (1 - share) * sum(sensitivity[name] * _NOISE[width] for name, width in bits.items())
-    while (excess > 0 or wider == bits) and (narrow := [name for name in wider if wider[name] in _WIDER]):
-        best = max(narrow, key=lambda name: gain(name) / (sizes[name] * (_WIDER[wider[name]] - wider[name])))
-        excess -= gain(best)
+    while excess > 0 or wider == bits:
+        if not (choices := [name for name, width in wider.items() if width == asked and sizes[name] <= spare]):
+            break
+        choices += [name for name, width in wider.items() if asked < width < 32]
+        best = max(choices, key=lambda name: gain(name) / (sizes[name] * (_WIDER[wider[name]] - wider[name])))
+        excess, spare = excess - gain(best), spare - sizes[best] * (wider[best] == asked)
         wider[best] = _WIDER[wider[best]]
     return {name: width for name, width in wider.items() if width in _WIDER}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
@@ -158,10 +159,15 @@ def open_generate(decoder: Decoder) -> Callable[..., Any]:
     # The file has one kind of cache, and the others that a config may name give the same tokens.
     generation_config.cache_implementation, model.generation_config = None, generation_config
 
+    pools = ThreadpoolController()
+
     def generate(*args: Any, plainly: bool = False, **kwargs: Any) -> Any:
         for name in ("custom_generate", "cache_implementation", "inputs_embeds"):
             _refuse({name: kwargs.get(name)})
         method = transformers.GenerationMixin.generate if plainly else type(model).generate
-        return method(model, *args, **kwargs)
+        torch.get_num_threads()  # a thread's first call would undo the limit
+        # torch's threads spin for milliseconds after each look at the scores, on the cores that the file needs.
+        with pools.limit(limits=1, user_api="openmp"):
+            return method(model, *args, **kwargs)
 
     return generate
