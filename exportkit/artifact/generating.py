@@ -9,7 +9,7 @@ from pathlib import Path
 from exportkit.artifact.layouts import Plan
 from exportkit.artifact.manifest import FileRecord, Generation, Manifest
 from exportkit.artifact.replica import Replica
-from exportkit.errors import ArtifactError, listing
+from exportkit.errors import ArtifactError, ExportError, brief, listing
 from exportkit.extension.adapter import Adapter
 from exportkit.extension.generator import Decoder, Generate
 from exportkit.extension.registry import find_adapter, installed_adapters
@@ -30,7 +30,12 @@ def open_generate(manifest: Manifest, replica: Replica) -> Generate:
     signatures = {name: method.signature for name, method in manifest.methods.items()}
     step = functools.partial(replica.run_into, "forward")
     decoder = Decoder(record.settings, signatures, record.in_place, replica.device, replica.run, step)
-    return adapter_of(record).open_generator(decoder)
+    try:
+        return adapter_of(record).open_generator(decoder)
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ArtifactError(f"The model's library cannot read the file's configuration: {brief(error)}") from error
 
 
 def tokenizer_files(record: Generation, folder: Path) -> list[str]:

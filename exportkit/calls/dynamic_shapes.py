@@ -33,6 +33,7 @@ class FreeDims:
     may_be_empty: set[Axis] = field(default_factory=set)  # a cache before the first token
     tries_empty: bool = True  # also for the inputs after the first, such as a graph's edges
     takes_small_sizes: bool = False  # the model is known to take each size at 1, and `may_be_empty` at 0
+    of_interest: list[Expr] = field(default_factory=list)  # no other way through the code is sought beyond these
 
     def limited_to(self, axes: set[Axis]) -> FreeDims:
         names = {axis: name for axis, name in self.names.items() if axis in axes}

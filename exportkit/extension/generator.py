@@ -41,6 +41,7 @@ class Generator(ABC):
     module: nn.Module  # `forward` is one step. It returns the last position's logits, and then the next cache.
     calls: dict[str, Call]  # an example for each method
     dims: dict[str, Any]  # `dynamic_shapes` for each method; a dim whose name begins with "past" may be 0
+    longest: dict[str, int]  # by name, for dims whose use ends somewhere, such as at the last position
     input_names: list[str]  # of `forward`; the cache comes last
     output_names: list[str]
     settings: dict[str, str]  # all that the adapter needs to run the file

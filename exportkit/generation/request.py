@@ -11,6 +11,7 @@ from torch import nn
 from exportkit.calls.examples import Call
 from exportkit.errors import InputError
 from exportkit.extension.registry import active_adapters, answers, name_of
+from exportkit.shapes import conditions
 from exportkit.stages.prepare.ranks import Ranks
 from exportkit.stages.prepare.stage import Generating, Prepared, Request, calls_in, prepare
 
@@ -64,5 +65,7 @@ def prepare_any(request: Request, ranks: Ranks) -> Prepared | None:
         return None
     for free in prepared.free.values():
         free.may_be_empty = {axis for axis, name in free.names.items() if name.startswith("past")}
+        limits = ((axis, generator.longest.get(name)) for axis, name in free.names.items())
+        free.of_interest = [("le", conditions.size(axis), limit) for axis, limit in limits if limit]
         free.takes_small_sizes = True
     return dataclasses.replace(prepared, generating=found)

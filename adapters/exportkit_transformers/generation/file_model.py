@@ -20,9 +20,14 @@ from exportkit_transformers.generation.slots import PAST, cache_keyword
 _WITHOUT_EFFECT = ("use_cache", "return_dict", "cache_position", "is_first_iteration")
 
 
+def _number(table: dict[str, Any]) -> Any:
+    """The library spells an infinity as a table."""
+    return float(table["__float__"]) if table.keys() == {"__float__"} else table
+
+
 def configs_in(settings: Mapping[str, str]) -> tuple[Any, Any, Any]:
     """The model's class if the library has it, its configuration, and its generation config."""
-    cls, values = getattr(transformers, settings["class"], None), json.loads(settings["config"])
+    cls, values = getattr(transformers, settings["class"], None), json.loads(settings["config"], object_hook=_number)
     if settings["class"] and not (isinstance(cls, type) and issubclass(cls, transformers.GenerationMixin)):
         raise ArtifactError(f"This transformers has no {settings['class']}.", fix="upgrade transformers.")
     kind = values.get("model_type")

@@ -64,6 +64,10 @@ class ModelGenerator(Generator):
         self.is_recurrent = any(slot.state for slot in slots)
         self.windows = {getattr(slot.layer_in(cache), "sliding_window", 0) for slot in slots} - {0}
         self.shapes = {slot: slot.tensor_in(cache).shape for slot in slots}  # type: ignore[union-attr]
+        self.context = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None) or 1 << 30
+        self.longest = dict.fromkeys(
+            ("sequence_length", "total_sequence_length", "encoder_sequence_length"), self.context
+        )
         self.module = Step(model, slots)
         self._describe_calls(hidden, cache)
         self.notes = ["the model has recurrent layers, so a prompt goes in one token at a time"] * self.is_recurrent

@@ -75,7 +75,8 @@ class Step(nn.Module):
                 sizes = (0, encoder_hidden_states.shape[1], 1) if slot.is_cross else (length, total, 0)  # type: ignore[union-attr]
                 _Appender(slot.layer_in(cache), tensor, values, *sizes)
         if encoder_hidden_states is None:
-            inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+            attends = not all(slot.state for slot in held)  # otherwise a step takes no mask
+            inputs = {"input_ids": input_ids, "attention_mask": attention_mask if attends else None}
             inputs |= {} if position_ids is None else {"position_ids": position_ids}
         else:
             known = next(tensor.shape[2] for slot, tensor in held.items() if slot.is_cross)

@@ -73,10 +73,6 @@ def _inputs(model: ModelGenerator, ids: Tensor, padding: Sequence[int] = (), see
     return {"input_ids": ids, "attention_mask": (mask.flip(1) if model.source else mask).long()}
 
 
-def _context(model: ModelGenerator) -> int:
-    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 1 << 30
-
-
 def _past_window(model: ModelGenerator, window: int, ids: Callable[[int], Tensor], steps: int) -> Trial:
     """The prompt ends just before the window is full, or just after, and the steps go on from there."""
     name = f"beyond the window of {window}"
@@ -103,7 +99,7 @@ def short_runs(model: ModelGenerator, examples: Sequence[Call]) -> list[Trial]:
     if "input_ids" in single:
         runs.append(_trial("a prompt of one token", lambda: Call(**single), 2))
     for window in sorted(model.windows):
-        if window + 4 + _STEPS < _context(model):
+        if window + 4 + _STEPS < model.context:
             runs.append(_past_window(model, window, functools.partial(model.tokens, 1, seed=5), 2))
     for number, call in enumerate(examples, 1):
         steps = min(call.kwargs.get("max_new_tokens") or 2 * _STEPS, 64)
@@ -164,19 +160,19 @@ def _follow(model: ModelGenerator, name: str, ids: Tensor, start: int) -> Trial:
 def on_text(model: ModelGenerator, data: Iterable[Any] | None) -> list[Trial]:
     name = "your text" if data is not None else "real text" if model.tokenizer else "random tokens (no tokenizer)"
     rows = _ROWS if model.settings["main_input"] == "input_ids" else _ROWS // 4
-    steps = min(_TEXT_STEPS * _ROWS // rows, _context(model) - 2)
+    steps = min(_TEXT_STEPS * _ROWS // rows, model.context - 2)
     batches = _passages(model, data, rows, steps + 1)
     runs = [_follow(model, name, ids, 1) for ids in batches]
     tokens = torch.cat(batches).flatten()
     for window in sorted(model.windows):
-        if steps < window <= _LONGEST_PROMPT and window + steps < _context(model) and not model.source:
+        if steps < window <= _LONGEST_PROMPT and window + steps < model.context and not model.source:
             runs.append(_follow(model, name, tokens[torch.arange(window + steps) % len(tokens)][None], window - 2))
     return runs
 
 
 def likelihood(model: ModelGenerator) -> Tensor:
     rows = 8 if model.settings["main_input"] == "input_ids" else 2
-    (ids,) = _passages(model, None, rows, min(_TEXT_STEPS, _context(model) - 2))
+    (ids,) = _passages(model, None, rows, min(_TEXT_STEPS, model.context - 2))
     inputs = _inputs(model, ids) | ({"decoder_input_ids": ids} if model.source else {})
     placed = {name: tensor.to(model.model.device) for name, tensor in inputs.items()}
     chances = model.model(**placed, use_cache=False, return_dict=True).logits.flatten(0, 1).log_softmax(-1)

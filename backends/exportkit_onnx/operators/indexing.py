@@ -13,7 +13,7 @@ import torch
 from exportkit_onnx import dtypes
 from exportkit_onnx.builder import Builder, Value
 from exportkit_onnx.operators.elementwise import floor_divide
-from exportkit_onnx.registry import emits
+from exportkit_onnx.registry import emits, rewrites
 
 _REDUCTIONS = {
     "sum": "add",
@@ -37,6 +37,13 @@ emits("gather.default")(
 
 def _at_least_1d(g: Builder, x: Value) -> Value:
     return x if x.ndim else g.reshape(x, [1]).shaped([1])
+
+
+@rewrites("index_copy.default")
+def index_copy(x: Any, dim: int, index: Any, source: Any) -> Any:
+    if not (x.ndim and index.ndim):
+        return NotImplemented
+    return torch.ops.aten.index_put(x.movedim(dim, 0), [index], source.movedim(dim, 0)).movedim(0, dim)
 
 
 @emits("index_select.default")

@@ -233,6 +233,7 @@ class ShapeExplorer:
                 continue
             earlier = [other for other in guards[: guards.index(guard)] if not conditions.is_zero_one_guard(other)]
             keep = [*self.free.declared, *(other for other in equalities if other != guard), *earlier]
+            keep += self.free.of_interest
             groups = search.groups_of(self.free.names, keep)
             beyond = search.breaking(guard, variant.sizes, groups, keep)
             trials = [
