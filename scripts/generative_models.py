@@ -1,8 +1,11 @@
 """Small generative architectures of transformers with random weights, and a judge of their files."""
 
+import inspect
+
 import torch
 import transformers
 
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 _SMALL = {
     "vocab_size": 256,
     "hidden_size": 64,

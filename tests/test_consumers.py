@@ -21,6 +21,7 @@ from support import Net, python
 pytestmark = pytest.mark.slow
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+OPTIMUM = "optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 huggingface_hub<1 tokenizers==0.22.*".split()
 SENTENCES = [
     "The ferry leaves at dawn if the fog has lifted.",
     "Preheat the oven, then fold the egg whites into the batter.",
@@ -116,9 +117,8 @@ def assert_alike(printed, want):
 
 
 def test_int8_embedder_in_sentence_transformers_and_optimum(embedder, tmp_path):
-    versions = "optimum-onnx==0.1.0 optimum==2.1.0 sentence-transformers<6"
-    versions += " transformers==4.57.6 huggingface_hub<1 tokenizers==0.22.*"
-    start = installed(tmp_path, "--no-deps", *versions.split()) + "import json\nfolder, *texts = sys.argv[1:]\n"
+    start = installed(tmp_path, "--no-deps", *OPTIMUM, "sentence-transformers<6")
+    start += "import json\nfolder, *texts = sys.argv[1:]\n"
     in_its_library = """
 from sentence_transformers import SentenceTransformer
 model = SentenceTransformer(folder, backend="onnx", device="cpu", model_kwargs={"export": False})

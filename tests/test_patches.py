@@ -20,10 +20,11 @@ import torch.distributed as dist
 from torch import nn
 
 import exportkit
+import generative_models
 import test_detection
 from exportkit._infra import version
 from exportkit.batch import run_job
-from exportkit.plugin import Patch
+from exportkit.plugin import Patch, branch
 from support import Net, assert_same, mlp, python, rows
 
 ROOT = Path(__file__).parents[1]
@@ -257,6 +258,44 @@ def detector(_):
 
 
 through_numpy = exports(lambda s, x: torch.from_numpy(np.exp(x.numpy())))
+
+
+def equal_layers_are_inferred_once(request):
+    from torch.fx.experimental import proxy_tensor
+
+    calls, original = [], proxy_tensor.proxy_call
+    with pytest.MonkeyPatch.context() as change:
+        change.setattr(proxy_tensor, "proxy_call", lambda *given: calls.append(given[1]) or original(*given))
+        exportkit.capture(nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))), torch.ones(2, 4))
+    assert calls.count(torch.ops.aten.linear.default) == 1
+
+
+def no_metadata_is_extracted(_):
+    from torch.fx.experimental import proxy_tensor
+
+    shapes, original = [], proxy_tensor._extract_tensor_metadata
+    with pytest.MonkeyPatch.context() as change:
+        change.setattr(proxy_tensor, "_extract_tensor_metadata", lambda x: shapes.append(x.shape) or original(x))
+        exportkit.capture(Net(lambda s, x: x[:, :5].sum()), *rows(2))
+    assert shapes and all(shape[-1:] != (5,) for shape in shapes)
+
+
+def decoder_is_traced_once(cached):
+    def scenario(_):
+        model, ids = generative_models.build("llama", num_hidden_layers=1), torch.ones(2, 3, dtype=torch.int64)
+        with torch.no_grad():
+            rest = {generative_models.CACHE: model(ids)[generative_models.CACHE]} if cached else {"use_cache": False}
+        call = {"input_ids": ids, "attention_mask": torch.ones(2, 6 if cached else 3).long(), **rest}
+        counted, original = [], torch.export.export
+        with pytest.MonkeyPatch.context() as change:
+            change.setattr(torch.export, "export", lambda *a, **k: counted.append(1) or original(*a, **k))
+            captured = exportkit.capture(model, kwargs=call)
+        assert branch not in {node.target for node in captured.program.nodes()}
+        assert cached or len(counted) == 1
+
+    return scenario
+
+
 SCENARIOS = {
     "WARNINGS": warning_is_kept_from_the_user,
     "COMPILED_CODE": nothing_is_compiled,
@@ -273,6 +312,10 @@ SCENARIOS = {
     "EXPORT_CONSTRAINTS": exports(lambda s, x: x if len(kept := x[x > 0]) == 0 else x * kept.mean()),
     "EXPORT_REGIONS": exports(in_autocast),
     "EXPORT_VERIFIER": skips("torch.export.ExportedProgram.validate"),
+    "SHAPE_CACHE": equal_layers_are_inferred_once,
+    "TENSOR_META": no_metadata_is_extracted,
+    "MASKED_ATTENTION": decoder_is_traced_once(cached=False),
+    "MASK_LENGTHS": decoder_is_traced_once(cached=True),
     "UNBACKED_SIZES": selection_may_be_empty,
     "BOOL_TESTS": exports(lambda s, x: x if x.sum() > 0 else -x),
     "COND_AND_WHILE": cond_sees_the_other_patches,
@@ -304,6 +347,7 @@ SCENARIOS = {
 SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "BOX_DECODING", "MASK_PASTING"]
 COUNTS_FRAMES = hasattr(importlib.import_module("torch._dynamo.eval_frame"), "set_fullgraph_compiled_frame_count")
 MARKS = {
+    "EXPORT_FLAGS": pytest.mark.skipif(version.release_of(torch.__version__) >= (2, 16), reason="they are by thread"),
     "FULL_GRAPHS": pytest.mark.skipif(not COUNTS_FRAMES, reason="this torch does not count"),
     "REPLICA_THREADS": pytest.mark.gpu,
     "CUDA_START": pytest.mark.gpu,

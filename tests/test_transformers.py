@@ -64,9 +64,3 @@ def test_tokenizer_output_is_taken_as_keywords():
     assert "train mode" not in str(artifact.report) and "IndexError" not in str(artifact.report)
     with pytest.raises(exportkit.InputError, match="lacks attention_mask, token_type_ids"):
         artifact(ids)
-
-
-def test_generate_is_refused_at_once():
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
-    with pytest.raises(exportkit.InputError, match="docs on decoders"):
-        exportkit.export(model.generate, text(2, 3)[0])

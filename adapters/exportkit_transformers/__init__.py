@@ -73,12 +73,12 @@ class TransformersAdapter(Adapter):
 
         return open_generate(decoder)
 
-    def write_companions(self, *arguments: Any) -> None:  # type: ignore[override]
+    def write_companions(self, *arguments: Any) -> None:
         from exportkit_transformers.generation.folder import write_companions
 
         write_companions(*arguments)
 
-    def complete(self, *arguments: Any) -> Callable[..., None]:  # type: ignore[override]
+    def complete(self, *arguments: Any) -> Callable[..., None]:
         from exportkit_transformers.generation.folder import complete
 
         return complete(*arguments)

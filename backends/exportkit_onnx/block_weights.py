@@ -35,7 +35,7 @@ class _Rounder:
         self._stored: dict[Any, str] = {}
         self.rounded: dict[str, int] = {}
 
-    def _parts(self, name: str, is_transposed: bool) -> tuple[str, dict[str, int]] | None:
+    def _parts(self, name: str, is_transposed: bool) -> tuple[str, dict[str, Any]] | None:
         """The stem of the names of a matrix's steps and scales, and its form. Each row is one output's."""
         matrix = self._constants.get(name)
         if matrix is None or matrix.ndim != 2 or matrix.dtype != torch.float32 or matrix.numel() < _LEAST:
@@ -68,8 +68,8 @@ class _Rounder:
             return None
         stem, form = found
         self._constants[shape := f"{node.name}/shape"] = torch.tensor([form["N"], -1])
-        inputs, settings = [f"{node.name}/table", node.input[1], f"{stem}.scales"], {"quantize_axis": 1}
-        settings |= {key: form[key] for key in ("bits", "block_size")}
+        inputs = [f"{node.name}/table", node.input[1], f"{stem}.scales"]
+        settings = {key: form[key] for key in ("bits", "block_size")} | {"quantize_axis": 1}
         return [
             helper.make_node("Reshape", [stem, shape], inputs[:1], f"{node.name}/Reshape"),
             helper.make_node("GatherBlockQuantized", inputs, node.output, node.name, domain=DOMAIN, **settings),

@@ -40,7 +40,8 @@ def drop_cache_guards(method: Method, decoding: Decoding) -> None:
 
 def share_sizes(method: Method) -> None:
     """Each free dim is read once, from the first input that has it."""
-    graph, sources = method.graph, {}
+    graph = method.graph
+    sources: dict[Any, tuple[Node, int]] = {}
     for node, port in reversed(list(zip(inputs_of(graph), method.signature.inputs, strict=True))):
         sources |= {name: (node, dim) for dim, name in enumerate(port.shape or ())}
     for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
@@ -120,7 +121,7 @@ def _rotated(node: Node) -> tuple[Node, Node, Node] | None:
     halves = [_half(part, x) for part in (first.args[0], *others)] if _is(first, aten.neg.default) else []
     tables = _angles(cos, x), _angles(sin, x)
     is_rotation = halves == [(width // 2, width), (0, width // 2)] and None not in tables
-    return (x, *tables) if is_rotation else None  # type: ignore[return-value]
+    return (x, *tables) if is_rotation else None
 
 
 def _heads_joined(graph: Graph, origin: Node, node: Node) -> Node:

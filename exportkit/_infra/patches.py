@@ -82,7 +82,12 @@ BOOL_TESTS = Patch(("torch.Tensor.__bool__", "torch.SymBool.__bool__"), "An `if`
 COND_AND_WHILE = Patch(_of("torch", "cond while_loop"), "Their functions are traced with these patches, not by dynamo.")
 SIZE_LOOKUPS = Patch(_of("torch.SymInt", "__hash__ __repr__"), "A lookup by a size, or by its text, leaves a guard.")
 SIZE_CONVERSIONS = Patch(
-    (*_of("torch.SymInt", "__int__ __index__"), *_of("torch.SymFloat", "__int__ __float__"), "torch.Tensor.__iter__"),
+    (
+        *_of("torch.SymInt", "__int__ __index__"),
+        *_of("torch.SymFloat", "__int__ __float__"),
+        "torch.Tensor.__iter__",
+        "torch._subclasses.FakeTensor.tolist",
+    ),
     "They show which code turns a size into a plain number.",
 )
 NUMBER_BUILTINS = Patch(

@@ -43,7 +43,8 @@ def scope(assumptions: Assumptions) -> Callable[[], None]:
     tracer, env = get_proxy_mode().tracer, assumptions.env
     nodes, numbers = list(tracer.tensor_tracker.items()), dict(tracer.sympy_expr_tracker)
     ranges, replacements, axioms = dict(env.var_to_range), dict(env.replacements), set(env.axioms)
-    size_like, divisible = set(env.size_like), set(env.divisible)
+    size_like: set[Any] = getattr(env, "size_like", set())  # until torch 2.14
+    were_size_like, divisible = set(size_like), set(env.divisible)
 
     def is_computed(expr: Any) -> bool:
         return any(map(env.is_unbacked_symint, expr.free_symbols))
@@ -60,7 +61,7 @@ def scope(assumptions: Assumptions) -> Callable[[], None]:
         env.replacements.update({symbol: by for symbol, by in replacements.items() if symbol not in env.replacements})
         for axiom in filter(is_computed, env.axioms.keys() - axioms):
             del env.axioms[axiom]
-        env.size_like -= ranges.keys() - size_like
+        size_like.difference_update(ranges.keys() - were_size_like)
         env.divisible -= set(filter(is_computed, env.divisible - divisible))
         assumptions.drop_caches()
 

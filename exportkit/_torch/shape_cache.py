@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from exportkit._infra import patches
 from exportkit._torch.symbols import Fake
 
+_META = torch.device("meta")
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _UNSTEADY = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
@@ -102,7 +103,7 @@ class _Result:
             if self.view_of is not None:
                 return Fake(mode, call.tensors[self.view_of].as_strided(shape, strides, offset), self.device)
             meta = torch.Tensor._make_wrapper_subclass(
-                _Bare, shape, strides, offset, dtype=self.dtype, device="meta", storage_size=nbytes
+                _Bare, shape, strides, offset, dtype=self.dtype, device=_META, storage_size=nbytes
             )
             return Fake(mode, meta, self.device)
 

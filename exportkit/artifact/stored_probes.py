@@ -91,7 +91,7 @@ def _entries(
 
 def write_own_answers(beside: Path, replica: Replica, calls: dict[str, list[torch.Tensor]], tolerance: float) -> Path:
     """For a file that was checked otherwise: the first output of each method, on a synthetic call."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for method, given in calls.items():
         inputs = [tiled(tensor.flatten()[:PERIOD], tensor.shape) for tensor in given]
         first, *others = replica.run(method, inputs)

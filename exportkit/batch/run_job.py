@@ -115,6 +115,7 @@ def _capture(job: Job, dependencies: _Dependencies) -> exportkit.Captured:
     shapes: Any = examples[0][1] if examples else None
     if methods:
         shapes = {name: made[1] for name, made in methods.items()} | ({"forward": shapes} if examples else {})
+        shapes = shapes if any(shapes.values()) else None
     if isinstance(job.dynamic_shapes, str):
         shapes = job.dynamic_shapes
     elif job.dynamic_shapes is not None:
@@ -153,9 +154,8 @@ def _export(job: Job, name: str, captured: exportkit.Captured, folder: Path, dep
         path = artifact.save(folder / job.name, job.layout).path
     print(artifact.report, flush=True)
     freshness.write_whole(folder / "report.html", artifact.report.to_html().encode())
-    written = [path.with_name(file) for file in (*artifact.manifest.files, manifest_path(path).name)]
-    if job.layout:
-        written = list(map(Path, freshness.files_under([folder / job.name])))
+    own = [path.with_name(file) for file in (*artifact.manifest.files, manifest_path(path).name)]
+    written = map(Path, freshness.files_under([folder / job.name])) if job.layout else own
     files = {}
     for file in written:
         known = artifact.manifest.files.get(file.name) if file.parent == path.parent else None

@@ -48,7 +48,7 @@ def extra_files(program: Program) -> dict[str, str]:
     return {"metadata.json": json.dumps(program.metadata)} if program.metadata else {}
 
 
-def open_with_operators(read: Callable[[], Opened]) -> Opened:
+def open_with_operators[Opened](read: Callable[[], Opened]) -> Opened:
     """Open a file quietly. A library's operators exist only once it is imported, so that is tried on demand."""
     with _READING, quiet():
         try:

@@ -21,7 +21,7 @@ from exportkit.captured import Captured
 from exportkit.checking.gate import strictly
 from exportkit.checking.options import Quantize, Verify
 from exportkit.eager.redirect import HOST
-from exportkit.errors import CaptureError, InputError, PassError, VerifyError
+from exportkit.errors import CaptureError, InputError, PassError, VerifyError, listing
 from exportkit.generation import widths
 from exportkit.generation.check import (
     AGREEMENT,
@@ -32,10 +32,9 @@ from exportkit.generation.check import (
     refuse_other_gates,
     required_agreement,
 )
-from exportkit.graph.blocks import prune
 from exportkit.graph.decoding import Decoding
 from exportkit.graph.edit import is_random
-from exportkit.graph.program import Program, describe, inputs_of, line_of, outputs_of
+from exportkit.graph.program import Program, describe, line_of
 from exportkit.pipeline import Target
 from exportkit.reporting.report import Check, Note, Report, notes_of
 from exportkit.stages.interface import Interface
@@ -62,24 +61,11 @@ def check_target(target: Target) -> None:
     refuse_other_gates(target.verify)
 
 
-def _without_state(program: Program) -> Program:
-    """State is harmless if each call sets it before it reads it, as rotary frequencies that follow the length."""
-    for method in program.methods.values():
-        graph, signature, count = method.graph, method.signature, len(method.signature.state)
-        graph.output_node().args = (outputs_of(graph)[:-count],)
-        prune(graph)
-        for name, node in zip(signature.state, inputs_of(graph)[-count:], strict=True):
-            if node.users:
-                raise CaptureError(f"The model keeps state outside its cache, in `{name.partition('.')[2]}`.")
-            graph.erase_node(node)
-        ports = {"inputs": signature.inputs[:-count], "outputs": signature.returned, "state": []}
-        method.signature = dataclasses.replace(signature, **ports)  # type: ignore[arg-type]
-    return dataclasses.replace(program, state={})
-
-
 def _step_program(captured: Captured, source: Generating, target: Target, scratch: Path) -> Program:
     program, generator = captured.on_host(scratch), source.generator
-    program = _without_state(program.copy()) if program.state else program
+    if program.state:
+        names = listing(f"`{name.partition('.')[2]}`" for name in program.state)
+        raise CaptureError(f"The model keeps state outside its cache, in {names}.")
     for node in filter(is_random, program.nodes()):
         raise CaptureError(f"{describe(node)} draws random numbers in a step.", line_of(node), "use eval mode.")
     signature = program.methods["forward"].signature
@@ -101,12 +87,11 @@ class _Build:
         self.program = _step_program(captured, source, target, scratch)
         self.wishes = wishes = target.precision if isinstance(target.precision, Quantize) else None
         self.options = options = target.verify or Verify()
-        self.at_least = required_agreement(options, wishes and wishes.budget)
+        self.at_least = required_agreement(options, wishes.budget if wishes else None)
         self.judge = Judge(captured.prepared, source, options.data)
         has_own_text = wishes and wishes.data is not None and wishes.data is not options.data
         self.search_judge = Judge(captured.prepared, source, wishes.data) if wishes and has_own_text else self.judge
-        self.notes = [note for note in captured.notes if " is state: " not in note.text]
-        self.notes += notes_of("changed", source.generator.notes)
+        self.notes = [*captured.notes, *notes_of("changed", source.generator.notes)]
         self.checks: list[Check] = []
 
     def lower(self, path: Path, bits: dict[str, int]) -> Files:

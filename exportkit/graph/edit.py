@@ -119,6 +119,8 @@ def value_operands(node: Node) -> list[Node]:
     name = getattr(_torch.packet(node.target), "__name__", "")
     if name in ("type_as", "expand_as", "view_as", "reshape_as"):
         return [node.args[0]]
+    if name == "copy" and isinstance(node.args[1], Node):
+        return [node.args[1]]
     if name.startswith(("new_", "sym_size", "sym_numel", "sym_stride")) or name.endswith("_like"):
         return [used for used in node.all_input_nodes if used is not node.args[0]]
     return node.all_input_nodes

@@ -27,7 +27,7 @@ class Layout:
         self.in_place = [index for index, port in enumerate(self.ports) if port.name in decoder.in_place]
         self.copied = [index for index in range(len(self.ports)) if index not in self.in_place]
         self.is_recurrent = any(slot.state for slot in self.slots)
-        self.logits = signature.outputs[0]
+        self.logits: Any = signature.outputs[0]
 
     def zeros(self, port: TensorSpec, batch: int, length: int) -> Tensor:
         shape = [batch, *(size if isinstance(size, int) else length for size in (port.shape or ())[1:])]
@@ -52,7 +52,8 @@ class FileCache(cache_utils.Cache):
         if type(cache) not in (type(None), cache_utils.DynamicCache, cache_utils.EncoderDecoderCache):
             raise InputError(f"The file cannot take a {type(cache).__name__}; it has a cache of its own.")
         made = cls(layout, batch)
-        made.length = 0 if cache is None else int(cache.get_seq_length())
+        if cache is not None and any(slot.tensor_in(cache) is not None for slot in layout.slots):
+            made.length = int(cache.get_seq_length())
         for index, slot in enumerate(layout.slots if made.length else ()):
             if (tensor := slot.tensor_in(cache)) is not None:
                 missing = 0 if slot.state or slot.is_cross else made.length - tensor.shape[2]
@@ -73,7 +74,7 @@ class FileCache(cache_utils.Cache):
             if not slot.state:
                 shape[2] = inputs["encoder_hidden_states"].shape[1] if slot.is_cross else total
             present[index] = present[index].new_empty(shape)
-        logits = present[0].new_empty(batch, 1, layout.logits.shape[-1], dtype=getattr(torch, layout.logits.dtype))  # type: ignore[index]
+        logits = present[0].new_empty(batch, 1, layout.logits.shape[-1], dtype=getattr(torch, layout.logits.dtype))
         given = [inputs[name].to(layout.decoder.device).contiguous() for name in layout.others]
         layout.decoder.step([*given, *self.tensors], [logits, *present])
         self.tensors, self.length = present, total

@@ -137,7 +137,8 @@ class _Forward:
             done = end
         joined = logits[0] if wanted == 1 else torch.cat(logits, 1)
         result = CausalLMOutputWithPast(logits=joined.to(ids.device))
-        result[self._keyword if self._keyword == "cache" else PAST] = cache
+        if rest.get("use_cache") is not False:
+            result[self._keyword] = cache
         return result
 
     def _check(self, ids: Tensor, mask: Tensor, cache: FileCache) -> None:

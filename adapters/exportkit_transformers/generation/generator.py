@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,9 +23,9 @@ from exportkit_transformers.generation.step import Step
 _BATCH, _NEW, _EARLIER = 2, 3, 5  # the example's sizes
 
 
-def library_class(model: Any) -> type | None:
+def library_class(model: Any) -> Any:
     """The nearest of the model's classes that a process has wherever transformers is installed."""
-    classes = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
+    classes: Any = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
     return next((cls for cls in classes if cls.can_generate() and hasattr(transformers, cls.__name__)), None)
 
 
@@ -41,6 +40,13 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+class _Unread:
+    """Stands for a mask over features, which the file may leave out only if the encoder never looks at it."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotImplementedError("its encoder takes a mask over features, which a file cannot")
 
 
 class ModelGenerator(Generator):
@@ -58,7 +64,7 @@ class ModelGenerator(Generator):
             with _in_eval_mode(model), torch.no_grad(), torch.random.fork_rng([]):
                 hidden, cache = self._run_once()
         except Exception as error:
-            raise InputError(f"{name} fails on a plain prompt with its cache: {brief(error)}") from error
+            raise InputError(f"{name} cannot be run as one step with its cache: {brief(error)}") from error
         if not (slots := slots_in(cache)):
             raise InputError(f"{name} puts nothing into its cache.", fix="export the model itself.")
         self.is_recurrent = any(slot.state for slot in slots)
@@ -77,7 +83,6 @@ class ModelGenerator(Generator):
             "config": self.config.to_json_string(use_diff=False),
             "generation_config": generation_config.to_json_string(),
             "main_input": next(iter(self.source), "input_ids"),
-            "ignores_mask": json.dumps(bool(self.source) and "attention_mask" not in self.source),
         }
 
     def _encoder_example(self) -> dict[str, Tensor]:
@@ -97,8 +102,7 @@ class ModelGenerator(Generator):
         inputs: dict[str, Any] = {"input_ids": (tokens := self.tokens(1, 2).to(device))}
         if self.source:
             source = {name: tensor[:1].to(device) for name, tensor in self.source.items()}
-            # Only an encoder that never looks at a mask can take something that is none.
-            unread = {"attention_mask": object()} if self._takes("attention_mask") else {}
+            unread = {"attention_mask": _Unread()} if self._takes("attention_mask") else {}
             encoded = self.model.get_encoder()(**unread | source, return_dict=True)
             inputs, hidden = {"decoder_input_ids": tokens, "encoder_outputs": encoded}, encoded[0]
         self.model(**inputs, **{cache_keyword(self.model): cache}, use_cache=True)

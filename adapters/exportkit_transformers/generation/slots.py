@@ -6,7 +6,6 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers import cache_utils
 
 from exportkit.plugin import InputError
@@ -44,16 +43,17 @@ class Slot:
             part.layers.append(cache_utils.DynamicLayer())
         return part.layers[self.layer]
 
-    def tensor_in(self, cache: Any) -> torch.Tensor | None:
+    def tensor_in(self, cache: Any) -> Any:
         layer = self.layer_in(cache)
         if self.state:
             return getattr(layer, self.state[0])[self.state[1]]
         return layer.keys if self.name.endswith("key") else layer.values
 
 
-def cache_keyword(model: Any) -> str | None:
+def cache_keyword(model: Any) -> str:
+    """The argument of `forward` that takes the cache, which differs between releases. Empty if there is none."""
     parameters = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", PAST, "cache_params") if name in parameters), None)
+    return next((name for name in ("cache", PAST, "cache_params") if name in parameters), "")
 
 
 def empty_cache(config: Any) -> Any:

@@ -50,7 +50,7 @@ class Step(nn.Module):
     def __init__(self, model: Any, slots: Sequence[Slot]) -> None:
         super().__init__()
         self.model, self.slots, self.training = model, tuple(slots), model.training
-        self._keyword = cache_keyword(model)
+        self.keyword = cache_keyword(model)
         self._last_only = (
             {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
         )
@@ -84,7 +84,7 @@ class Step(nn.Module):
             inputs["encoder_outputs"] = BaseModelOutput(_not_yet_cached(encoder_hidden_states, known))
             inputs |= {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
         logits = self.model(
-            **inputs, **{self._keyword: cache}, **self._last_only, use_cache=True, return_dict=True
+            **inputs, **{self.keyword: cache}, **self._last_only, use_cache=True, return_dict=True
         ).logits
         present = [slot.tensor_in(cache) for slot in self.slots]
         for index, (slot, old) in enumerate(held.items()):
@@ -105,7 +105,7 @@ def _not_yet_cached(hidden: Tensor, known: Any) -> Tensor:
 
 def widen(step: Step) -> bool:
     """Half precision becomes float32 on the host, by setting attributes only. Ties stay. False if there is none."""
-    tables = [table for module in step.modules() for table in (module._parameters, module._buffers)]
+    tables: list[Any] = [table for module in step.modules() for table in (module._parameters, module._buffers)]
     tensors = {id(tensor): tensor for table in tables for tensor in table.values() if tensor is not None}
     halves = torch.float16, torch.bfloat16
     if not any(tensor.dtype in halves for tensor in tensors.values()):

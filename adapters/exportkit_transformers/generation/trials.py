@@ -46,7 +46,9 @@ def _trial(name: str, call: Callable[[], Call], steps: int, text: Tensor | None 
     def run(generate: Any, lead: Transcript | None) -> Transcript:
         given = call()
         recorder = _Recorder(lead.tokens if lead else None if text is None else list(text.T))
-        settings = given.kwargs | _GREEDY | {"max_new_tokens": steps, "cache_implementation": None, "streamer": None}
+        settings: dict[str, Any] = (
+            given.kwargs | _GREEDY | {"max_new_tokens": steps, "cache_implementation": None, "streamer": None}
+        )
         settings["logits_processor"] = transformers.LogitsProcessorList(
             [*settings.get("logits_processor", ()), recorder]
         )
@@ -81,7 +83,7 @@ def _past_window(model: ModelGenerator, window: int, ids: Callable[[int], Tensor
         prompt = ids(window + 2)
         named = _inputs(model, prompt[:, :7]) | {key: prompt} if model.source else _inputs(model, prompt)
         return _trial(name, lambda: Call(**named), steps)
-    prompt, keyword = ids(window + 4)[:1], model.module._keyword
+    prompt, keyword = ids(window + 4)[:1], model.module.keyword
     return _trial(name, lambda: Call(**_inputs(model, prompt), **{keyword: model.filled_cache(window + 2)}), steps)
 
 

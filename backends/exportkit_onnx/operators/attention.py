@@ -39,7 +39,7 @@ def _bias(g: Builder, query: Value, key: Value, mask: Value | None, causal: bool
     if causal:
         is_earlier = g.unsqueeze(g.iota(query.size(-2)), 1) >= g.iota(key.size(-2))
         bias = g.Where(is_earlier, g.constant(0, query.dtype), -math.inf)
-    known = mask and g.unexpanded.get(mask.name, mask).const
+    known = None if mask is None else g.unexpanded.get(mask.name, mask).const
     if mask is not None and not (known is not None and known.dtype == torch.bool and known.all()):
         own, attends = additive_bias(g, mask, query.dtype)
         bias = own if bias is None else bias + own

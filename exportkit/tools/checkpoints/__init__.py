@@ -16,7 +16,7 @@ from exportkit.tools.checkpoints import formats, loading, matching
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def load_weights(
+def load_weights[Model: nn.Module](
     model: Model,
     checkpoint: str | os.PathLike[str] | Mapping[str, Any],
     *,

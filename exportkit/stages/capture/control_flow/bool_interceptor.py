@@ -31,6 +31,7 @@ from exportkit.stages.capture.statements.tensor_list import CannotJoin
 
 MAX_DECISIONS = 200
 _PADDING = ("TO_BOOL", "EXTENDED_ARG", "NOT_TAKEN")
+_ASSERTION_ERRORS = [("LOAD_ASSERTION_ERROR", "")], [("LOAD_COMMON_CONSTANT", "AssertionError")]
 _ENDS = ("RAISE", "RETURN", "JUMP", "POP_JUMP", "FOR_ITER")
 _READS = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__int__, torch.Tensor.__float__, torch.Tensor.__index__)
 _TORCH_MODEL_CODE = ("torch.nn", "torch.functional", "torch.distributions")
@@ -62,19 +63,29 @@ class Decision:
     is_asserted: bool  # the other answer is known to raise, so it needs no trace
 
 
+def _steps_ahead(frame: FrameType, steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    """From the jump that takes the answer. From Python 3.13, a comparison asks for its result's truth itself."""
+    ahead = [step for step in steps if step.offset >= frame.f_lasti]
+    return ahead[1:] if ahead[0].opname == "COMPARE_OP" and ahead[0].argrepr.startswith("bool(") else ahead
+
+
+def _steps_of(frame: FrameType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(frame.f_code) if step.opname not in _PADDING]
+
+
 def _is_asserted(frame: FrameType) -> bool:
     """Whether the frame is at the last test of an `assert`, or compares the members of sequences for it."""
-    ahead = [i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti and i.opname not in _PADDING]
-    names = [i.opname for i in (ahead[1:3] if ahead and ahead[0].argval == "==" else ahead[:2])]
-    return names[1:] == ["LOAD_ASSERTION_ERROR"] and names[0].endswith("_IF_TRUE")
+    ahead = _steps_ahead(frame, _steps_of(frame))
+    jump, *rest = ahead[1:3] if ahead[1:] and ahead[0].argval == "==" else ahead[:2]
+    loaded = [(step.opname, step.argrepr) for step in rest]
+    return loaded in _ASSERTION_ERRORS and jump.opname.endswith("_IF_TRUE")
 
 
 def _answer_that_goes_on(frame: FrameType) -> bool | None:
     """For the test that the frame is at, if the other answer leads straight to a `raise`."""
     while frame.f_code.co_name == "__bool__" and frame.f_back:
         frame = frame.f_back
-    steps = [step for step in dis.get_instructions(frame.f_code) if step.opname not in _PADDING]
-    ahead = [step for step in steps if step.offset >= frame.f_lasti]
+    ahead = _steps_ahead(frame, steps := _steps_of(frame))
     if not ahead[0].opname.endswith(("_IF_TRUE", "_IF_FALSE")):
         return True if _is_asserted(frame) else None
     jumps_on = ahead[0].opname.endswith("_IF_TRUE")

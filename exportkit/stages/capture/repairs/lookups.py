@@ -45,7 +45,10 @@ def _span(step: dis.Instruction) -> tuple[Any, Any]:
 def _running_expression(frame: FrameType) -> _Steps:
     steps = _steps(frame.f_code)
     start, end = _span(max((step for step in steps if step.offset <= frame.f_lasti), key=lambda step: step.offset))
-    return tuple(step for step in steps if start <= _span(step)[0] and _span(step)[1] <= end)
+    inside = [start <= _span(step)[0] and _span(step)[1] <= end for step in steps]
+    # From Python 3.13, two neighbouring loads are one instruction, with the place of the first.
+    pairs = zip(steps, inside, [*inside[1:], False], strict=True)
+    return tuple(step for step, is_in, precedes in pairs if is_in or (precedes and "_LOAD_FAST" in step.opname))
 
 
 def _attribute(owner: Any, name: str) -> Any:

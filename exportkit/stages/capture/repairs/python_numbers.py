@@ -94,6 +94,11 @@ _SHADOWS = _ALWAYS | {
 _CONVERSIONS = [(cls, name) for cls in (torch.SymInt, torch.SymFloat) for name in ("__int__", "__index__", "__float__")]
 
 
+def _as_list(tensor: torch.Tensor) -> Any:
+    """From torch 2.16 a fake tensor does this in C++, where neither its length nor its items are seen to be read."""
+    return [_as_list(row) for row in tensor] if tensor.ndim else tensor.item()
+
+
 def _sqrt(value: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
     return _torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, _torch.SYMBOLIC) else plain(value)
 
@@ -168,6 +173,7 @@ class SymbolicNumbers:
             stack.enter_context(
                 patches.SIZE_CONVERSIONS.on(torch.Tensor, "__iter__", self._watched(torch.Tensor.__iter__))
             )
+            stack.enter_context(patches.SIZE_CONVERSIONS.on(_torch.Fake, "tolist", _as_list))
             stack.enter_context(_Watcher(self._note))
             if shadowed:
                 stack.enter_context(patches.SIZE_QUOTIENTS.on(torch.SymInt, "__truediv__", _divided))

@@ -338,7 +338,7 @@ def _gist(code: CodeType) -> list[Any]:
     """What shows an edit, and does not depend on how the module was compiled."""
     telling = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "BINARY_OP", "COMPARE_OP")
     steps = (step for part in codes_in(code) for step in dis.get_instructions(part))
-    return [code.co_names, *(s.argval for s in steps if s.opname in telling or type(s.argval) is float)]
+    return [code.co_names, *(s.argval for s in steps if s.opname.startswith(telling) or type(s.argval) is float)]
 
 
 def _definition(code: CodeType) -> tuple[ast.Module, ast.FunctionDef] | None:
