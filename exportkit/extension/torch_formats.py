@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -27,7 +27,6 @@ from exportkit.extension.registry import all_adapters
 from exportkit.graph.program import Method, Program, inputs_of
 from exportkit.shapes import conditions, search
 
-Opened = TypeVar("Opened")
 _READING = threading.Lock()  # torch.export.load keeps its reader in a global
 _LOWEST_CEILING = 65535  # of a CUDA grid
 _PER_NODE, _OVERHEAD = 8 << 10, 1 << 20  # generous bounds on an archive's bytes besides its weights

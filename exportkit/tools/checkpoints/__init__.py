@@ -13,8 +13,6 @@ from exportkit.errors import CheckpointError, listing
 from exportkit.extension.registry import answers
 from exportkit.tools.checkpoints import formats, loading, matching
 
-Model = TypeVar("Model", bound=nn.Module)
-
 
 def load_weights[Model: nn.Module](
     model: Model,
