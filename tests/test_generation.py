@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import types
 
 import onnx
 import pytest
@@ -159,7 +160,7 @@ def test_generation_config_is_the_models(tmp_path):
         ("output_attentions", True),
         ("output_hidden_states", True),
         ("cache_implementation", "quantized"),
-        ("labels_of_mine", 1),
+        ("is_causal", False),
     ],
 )
 def test_what_the_file_cannot_do_is_refused_by_name(llama, name, value):
@@ -237,6 +238,7 @@ def test_check_stops_a_file_whose_steps_forget_the_cache(monkeypatch):
 def test_check_reaches_beyond_the_window(longest, monkeypatch):
     """This model's cache forgets what its mask does not hide, so a file that keeps everything differs."""
     monkeypatch.setattr(trials, "_LONGEST_PROMPT", longest)
+    monkeypatch.setattr(trials, "_LONG", 9)
     with pytest.raises(exportkit.VerifyError, match="beyond the window of 40"):
         exportkit.export(build("llama", num_hidden_layers=1, sliding_window=40).generate)
     checks = exportkit.export(build("mistral", num_hidden_layers=1, sliding_window=40).generate).report.checks
@@ -354,3 +356,60 @@ def test_step_of_the_model_itself_has_free_sizes_and_no_branch(static):
     step = exportkit.export(model, kwargs=call(3))
     assert "MatMul" in operators(step.path)
     torch.testing.assert_close(step(**call(1)).logits, model(**call(1)).logits)
+
+
+def test_callers_cache_is_filled_as_by_the_model(llama):
+    def two_turns(generate):
+        cache, ids = transformers.DynamicCache(), torch.arange(5, 11)[None]
+        written = generate(ids, min_new_tokens=4, max_new_tokens=4, **{CACHE: cache})
+        mask = torch.ones(1, cache.get_seq_length() + 3).long()
+        return generate(written[:, -3:], attention_mask=mask, max_new_tokens=5, **{CACHE: cache}).tolist(), mask.shape
+
+    assert two_turns(llama[1].generate) == two_turns(llama[0].generate)
+
+
+def test_generation_config_can_be_replaced(llama):
+    chat = exportkit.load(llama[1].path)
+    chat.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    assert chat.generate(torch.ones(1, 3).long()).shape == (1, 5)
+
+
+def test_unusual_generation_config():
+    model = build("llama", num_hidden_layers=1)
+    settings = {"exponential_decay_length_penalty": (2, 1.5), "sequence_bias": {(5,): 20.0}}
+    model.generation_config.update(**settings, prompt_lookup_num_tokens=3)
+    assert difference(exportkit.export(model.generate), model, prompts(model, [6])) is None
+
+
+def test_users_own_search_is_refused():
+    model = build("llama", num_hidden_layers=1)
+    model.prepare_inputs_for_generation = lambda *args, **kwargs: {}
+    with pytest.raises(exportkit.InputError, match="`prepare_inputs_for_generation` of its own"):
+        exportkit.export(model.generate)
+
+    def generate(self, *args):
+        return self.lm_head(self.model.embed_tokens(*args))
+
+    model.generate = types.MethodType(generate, model)
+    with pytest.raises(exportkit.InputError, match="test_generation's"):
+        exportkit.export(model.generate)
+    assert exportkit.export(model.generate, torch.ones(2, 3).long()).manifest.generation is None
+
+
+def test_image_to_text():
+    small = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    eye = transformers.ViTConfig(**small, intermediate_size=32, image_size=32, patch_size=8)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(eye, build("gpt2").config)
+    model = transformers.VisionEncoderDecoderModel(config).eval()
+    model.generation_config.decoder_start_token_id = 1
+    assert difference(exportkit.export(model.generate), model, {"pixel_values": torch.randn(3, 3, 32, 32)}) is None
+
+
+def test_checkpoint_in_the_folder_stays_the_users_and_old_companions_go(tmp_path):
+    model = build("llama", num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    before = {name: (tmp_path / name).read_bytes() for name in ("config.json", "generation_config.json")}
+    for one in (model, build("t5")):
+        exportkit.export(one.generate, path=tmp_path / "model.onnx", verify=False)
+    assert before == {name: (tmp_path / name).read_bytes() for name in before}
+    assert not (tmp_path / "genai_config.json").exists()

@@ -9,14 +9,14 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from exportkit.plugin import Adapter, Decoder, Generator, Role, Swap, log
+from exportkit.plugin import Adapter, Call, Decoder, Generator, InputError, Role, Swap, log
 from exportkit_transformers import examples, hub, patches
 
 _GROWING_CACHE = re.compile(r"(?<!cross_attention_cache)\.layers\.\d+\.(keys|values)$")
@@ -57,21 +57,25 @@ class TransformersAdapter(Adapter):
     def default_example(self, model: nn.Module) -> Any:
         return examples.default_example(model)
 
-    def generator(self, model: Any) -> Generator | None:
+    def generator(self, generate: Any, examples: Sequence[Call]) -> Generator | None:
         import transformers
 
-        if hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
-            model = model.get_base_model()  # PEFT has put its layers inside
-        if not isinstance(model, transformers.GenerationMixin):
-            return None
+        model, home = generate.__self__, generate.__module__.partition(".")[0]
+        if home == "peft" and not model.active_peft_config.is_prompt_learning:
+            return self.generator(model.get_base_model().generate, examples)  # PEFT has put its layers inside
+        if not isinstance(model, transformers.GenerationMixin) or (home != "transformers" and examples):
+            return None  # a method like any other
+        if home != "transformers":
+            fix = "export transformers' own, as super(YourClass, model).generate, and keep your code around the file."
+            raise InputError(f"This generate is {generate.__module__}'s, which a file cannot hold.", fix=fix)
         from exportkit_transformers.generation.generator import ModelGenerator
 
-        return ModelGenerator(model)
+        return ModelGenerator(model, generate, examples)
 
     def open_generator(self, decoder: Decoder) -> Callable[..., Any]:
-        from exportkit_transformers.generation.file_model import open_generate
+        from exportkit_transformers.generation.file_model import FileGenerate
 
-        return open_generate(decoder)
+        return FileGenerate(decoder)
 
     def write_companions(self, *arguments: Any) -> None:
         from exportkit_transformers.generation.folder import write_companions

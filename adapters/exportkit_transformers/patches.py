@@ -20,7 +20,10 @@ MASKED_ATTENTION = Patch(
     "Its tests for one token change nothing under a mask, and would cost a second trace.",
 )
 MASK_LENGTHS = Patch(
-    ("transformers.masking_utils.prepare_padding_mask", "transformers.masking_utils._ignore_causal_mask_sdpa"),
+    tuple(
+        f"transformers.masking_utils.{name}"
+        for name in ("prepare_padding_mask", "_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa")
+    ),
     "Their tests of a mask's length would put the whole decoder under a branch.",
 )
 TRACING_FLAG = Patch(("transformers.utils.is_tracing",), "The model's code for eager calls is captured.")
@@ -70,6 +73,10 @@ def padded_mask(attention_mask: Tensor | None, kv_length: Any, kv_offset: Any) -
     return torch.cat([attention_mask, attention_mask.new_zeros(attention_mask.shape[0], torch.sym_max(missing, 0))], -1)
 
 
+def _hides_nothing(padding_mask: Tensor | None, kv_length: Any, local_attention_size: int | None = None) -> bool:
+    return padding_mask is None and local_attention_size is None
+
+
 def _attention_lookup(functions: Any) -> Callable[..., Any]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -84,6 +91,7 @@ def substitutes(model: torch.nn.Module, hide_tracing: bool) -> Iterator[Swap]:
         masks = sys.modules["transformers.masking_utils"]
         yield MASK_LENGTHS.swap(masks, "prepare_padding_mask", padded_mask)
         yield MASK_LENGTHS.swap(masks, "_ignore_causal_mask_sdpa", lambda *_, **__: False)  # its answer in any export
+        yield MASK_LENGTHS.swap(masks, "_ignore_bidirectional_mask_sdpa", _hides_nothing)
     experts = sys.modules.get("transformers.integrations.moe")
     if experts and any("num_experts" in vars(module) for module in torch.nn.Module.modules(model)):
         yield GROUPED_EXPERTS.swap(experts, "_grouped_mm", grouped_mm)

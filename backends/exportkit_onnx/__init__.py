@@ -108,6 +108,8 @@ class OnnxBackend(Backend):
         return Lowered(written.side_files, written.notes + widened)
 
     def recognizes(self, path: Path) -> bool:
+        if path.is_dir():
+            return False
         with path.open("rb") as file:  # a ModelProto begins with its IR version, and then another of its fields
             return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", file.read(3)))
 

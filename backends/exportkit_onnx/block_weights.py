@@ -69,7 +69,7 @@ class _Rounder:
         stem, form = found
         self._constants[shape := f"{node.name}/shape"] = torch.tensor([form["N"], -1])
         inputs = [f"{node.name}/table", node.input[1], f"{stem}.scales"]
-        settings = {key: form[key] for key in ("bits", "block_size")} | {"quantize_axis": 1}
+        settings: Any = {key: form[key] for key in ("bits", "block_size")} | {"quantize_axis": 1}
         return [
             helper.make_node("Reshape", [stem, shape], inputs[:1], f"{node.name}/Reshape"),
             helper.make_node("GatherBlockQuantized", inputs, node.output, node.name, domain=DOMAIN, **settings),

@@ -124,10 +124,21 @@ class Artifact:
         return self._call(self._methods["forward"], *args, **kwargs)
 
     @functools.cached_property
-    def _generate(self) -> Callable[..., Any]:
+    def _generate(self) -> Any:
+        if not self.manifest.generation:
+            raise AttributeError("the artifact does not generate")
         if len(replicas := self._open()) > 1:
             raise InputError("A file generates on one device.", fix="load it once for each.")
         return generating.open_generate(self.manifest, replicas[0])
+
+    @property
+    def generation_config(self) -> Any:
+        """The defaults of `generate`, in this process."""
+        return self._generate.generation_config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self._generate.generation_config = config
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name == "generate" and getattr(vars(self).get("manifest"), "generation", None):

@@ -56,6 +56,6 @@ def place_companions(manifest: Manifest, native: Path, scratch: Path, folder: Pa
     signature = manifest.methods["forward"].signature
     adapter_of(record).write_companions(record.settings, signature, record.in_place, native, scratch)
     plan = Plan(folder / native.name, folder, scratch)
-    kept = plan.drop_conflicts(manifest.files)
+    kept = plan.make_room(manifest.files)
     plan.place_companions()
     return [Note("changed", f"these files in the folder are yours, and were left: {listing(kept)}")] if kept else []

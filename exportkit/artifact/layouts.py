@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from exportkit.extension.backend import Backend
 
 LAYOUTS = ("huggingface", "triton")
 _WRITTEN = ".exportkit-hashes"  # of the companions that exports have written
+
+
+def _hash(file: Path) -> str:
+    return FileRecord.of(file).sha256
 
 
 @dataclass
@@ -30,31 +35,49 @@ class Plan:
             file: self.folder / file.relative_to(self.scratch) for file in self.scratch.rglob("*") if file.is_file()
         }
 
-    def _known_hashes(self) -> set[str]:
+    @functools.cached_property
+    def _written(self) -> set[str]:
+        """Of each companion that an export has put here: its hash, and its hash with its name."""
         record = self.folder / _WRITTEN
-        known = set(record.read_text(encoding="ascii", errors="replace").split()) if record.exists() else set()
-        return known | {FileRecord.of(new).sha256 for new in self._companions()}
+        return set(record.read_text(encoding="utf-8", errors="replace").split()) if record.exists() else set()
 
-    def _conflicts(self, known: set[str]) -> dict[Path, Path]:
-        """One is replaced only if an earlier export has written it, and nobody has edited it since."""
+    def _foreign(self) -> dict[Path, Path]:
+        """The companions whose place is taken by a file that no export has written, or that was edited since."""
         existing = {new: old for new, old in self._companions().items() if old.exists()}
-        return {new: old for new, old in existing.items() if not (old.is_file() and FileRecord.of(old).sha256 in known)}
+        return {new: old for new, old in existing.items() if not (old.is_file() and _hash(old) in self._written)}
 
-    def drop_conflicts(self, own_files: Iterable[str]) -> list[str]:
-        """Forget the companions that would replace a file of the artifact or the user's. Gives the latter's names."""
+    def _conflicts(self) -> dict[Path, Path]:
+        """The user's own file stays theirs, even if it is the same."""
+        foreign = self._foreign()
+        for new in [new for new, old in foreign.items() if old.is_file() and _hash(old) == _hash(new)]:
+            new.unlink()
+            del foreign[new]
+        return foreign
+
+    def make_room(self, own_files: Collection[str]) -> list[str]:
+        """Remove an earlier export's other companions, and forget new ones that would replace the user's files.
+
+        Gives the names of those files.
+        """
         for name in own_files:
             (self.scratch / name).unlink(missing_ok=True)
-        for new in (conflicts := self._conflicts(self._known_hashes())):
+        for digest, _, name in (entry.partition("/") for entry in self._written):
+            old = self.folder / name
+            is_stale = name and old.parent == self.folder and not (self.scratch / name).exists() and old.is_file()
+            if is_stale and name not in own_files and _hash(old) == digest and not manifest_path(old).exists():
+                old.unlink()
+        for new in (conflicts := self._conflicts()):
             new.unlink()
         return [old.name for old in conflicts.values()]
 
     def place_companions(self) -> None:
-        if not (companions := self._companions()):
-            return
-        for old in self._conflicts(known := self._known_hashes()).values():
+        for old in self._conflicts().values():
             fix = "move it, or choose another folder."
             raise ArtifactError(f"{old} is yours or was edited; it would be lost.", fix=fix)
-        (self.folder / _WRITTEN).write_text("\n".join([*sorted(known), ""]), encoding="ascii")
+        if not (companions := self._companions()):
+            return
+        entries = {entry for new in companions for entry in (_hash(new), f"{_hash(new)}/{new.name}")}
+        (self.folder / _WRITTEN).write_text("\n".join([*sorted(self._written | entries), ""]), encoding="utf-8")
         for new, old in companions.items():
             old.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(new, old)

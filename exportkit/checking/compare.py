@@ -62,8 +62,19 @@ def difference(got: Tensor, want: Tensor) -> Tensor:
     actual, expected = real(got), real(want)
     if not is_inexact(want):
         return (actual - expected).abs_().clamp_(min=1).masked_fill_(got == want, 0)
+    if not (gap := (actual - expected).abs_()).numel() or gap.max() < torch.inf:
+        return gap
     same = (actual == expected) | (actual.isnan() & expected.isnan())
-    return (actual - expected).abs_().nan_to_num_(nan=torch.inf, posinf=torch.inf).masked_fill_(same, 0)
+    return gap.nan_to_num_(nan=torch.inf, posinf=torch.inf).masked_fill_(same, 0)
+
+
+def _largest(want: Tensor) -> float:
+    """In magnitude, apart from infinities and fill values."""
+    low, high = real(want).aminmax()
+    if low >= -1e8 and high <= 1e8:
+        return max(-low.item(), high.item()) or 1.0
+    size = real(want).abs().nan_to_num_(0, 0, 0)
+    return size.masked_fill(size > 1e8, 0).max().item() or size.max().item() or 1.0
 
 
 def compare(
@@ -87,19 +98,23 @@ def compare(
     for index, (label, g, w) in enumerate(zip(labels, got, want, strict=True)):
         if not w.numel() or is_equal(g, w):
             continue
-        gap, size = difference(g, w), real(w).abs().nan_to_num_(0, 0, 0)
-        largest = size.masked_fill(size > 1e8, 0).max().item() or size.max().item() or 1.0
-        worst = max(worst, min(gap.nan_to_num(posinf=0).max().item() / largest, 1e30))
+        gap = difference(g, w)
+        widest = gap.max().item()
+        worst = max(
+            worst, min((widest if widest < torch.inf else gap.nan_to_num(posinf=0).max().item()) / _largest(w), 1e30)
+        )
         if detail:
             continue
         if centres is not None and is_inexact(w):
             gap = torch.where(gap.isfinite(), gap.minimum(difference(g, centres[index])), gap)
         limit = tolerance(w, Scale([w], []).at(real(w))) if allowed is None else allowed[index]
-        shares = (gap / limit).masked_fill_(gap == 0, 0)
-        wrong = shares > 1
-        if not (each_alone or wrong.any()) and shares.square().mean().sqrt() > _RMS_SHARE + shares.numel() ** -0.5:
-            wrong = shares > _RMS_SHARE
-        if wrong.any():
+        if not (highest := (shares := gap / limit).max().item()) < torch.inf:
+            highest = shares.masked_fill_(gap == 0, 0).nan_to_num_(torch.inf, torch.inf).max().item()
+        bound = 1.0
+        if _RMS_SHARE < highest <= 1 and not each_alone:
+            bound = _RMS_SHARE if shares.square().mean().sqrt() > _RMS_SHARE + shares.numel() ** -0.5 else bound
+        if highest > bound:
+            wrong = shares > bound
             at = torch.unravel_index(gap.masked_fill(~wrong, -1).argmax(), gap.shape)
             detail = (
                 f"{label} differs in {int(wrong.sum())} of {wrong.numel()} values; at {[int(i) for i in at]} "

@@ -79,11 +79,10 @@ class _Planner:
             self.example, probe_styles.index_limits(method.graph), probe_styles.written_indices(method.graph)
         )
         self.groups = search.groups_of(valid.names, valid.common)
-        # Inputs of equal size in the example usually belong together, whether or not the graph shows it.
-        alike: dict[Any, list[Axis]] = {}
-        for group in self.groups:
-            alike.setdefault((group[0][1], *(sizes_of(e)[group[0]] for e in entry.examples)), []).extend(group)
-        self.together = [tuple(axes) for axes in alike.values()]
+        self.together = search.alike(self.groups, list(map(sizes_of, entry.examples)))
+        # Where a run is costly, a probe that tries one thing keeps the other lengths short.
+        self.is_costly = search.is_costly(self.work)
+        self.base = search.shortened(self.start, self.together, valid.allow) if self.is_costly else self.start
         self.seeds = itertools.count(1)
         self.seen: set[Any] = set()
 
@@ -149,11 +148,11 @@ class _Planner:
                 return trial
         return dict(sizes)
 
-    def odd(self, step: int) -> dict[Axis, int]:
+    def odd(self, step: int, sizes: dict[Axis, int], batch_too: bool = True) -> dict[Axis, int]:
         """Every free dim at an odd size that the examples do not have, and different from the others where possible."""
-        sizes = self.start
-        for group in self.together:
-            now = self.start[group[0]]
+        start = sizes
+        for group in (group for group in self.together if batch_too or group[0][1]):
+            now = start[group[0]]
             used = {sizes_of(example)[group[0]] for example in self.entry.examples} | {1}
             batch = min(now, 2) + step if step < 4 else now + step // 2  # each further row costs a whole run
             wishes = search.candidates(batch if group[0][1] == 0 and now > 0 else now + step, self.valid.guards)
@@ -166,7 +165,7 @@ class _Planner:
             if conditions.equal_axes(guard) or (conditions.is_zero_one_guard(guard) and guard in self.valid.common):
                 continue
             for group in (group for group in self.together if conditions.axes_in(guard) & set(group)):
-                base = self.cheap if group[0][1] else self.start
+                base = self.single(self.start) if group[0][1] else self.base
                 sizes = sorted(search.candidates(self.start[group[0]], [guard]))
                 sides = [conditions.holds(guard, {**base, **dict.fromkeys(group, size)}) for size in sizes]
                 edges = [
@@ -179,11 +178,10 @@ class _Planner:
                     if search.affordable(trial, self.start):
                         yield trial
 
-    @functools.cached_property
-    def cheap(self) -> dict[Axis, int]:
-        """The example's sizes at batch 1."""
+    def single(self, sizes: dict[Axis, int]) -> dict[Axis, int]:
+        """At batch 1."""
         batches = [group for group in self.together if group[0][1] == 0]
-        return functools.reduce(lambda sizes, group: self.nearest(sizes, group, [1]), batches, self.start)
+        return functools.reduce(lambda so_far, group: self.nearest(so_far, group, [1]), batches, sizes)
 
     def run(self, is_stateful: bool) -> None:
         for number, example in enumerate(self.entry.examples, 1):
@@ -191,9 +189,11 @@ class _Planner:
             self.add(f"example {number}", [([example], False)], is_example=True)
             if len(self.plan.probes) == before:
                 self.view.check_runs(self.entry, example)
-        odd, graph = self.odd(1), self.method.graph
+        base, graph = self.base, self.method.graph
+        odd, cheap = self.odd(1, base), self.single(base)
+        larger = self.odd(6, self.single(self.start), batch_too=False) if self.is_costly else self.odd(6, self.start)
         self.at(odd)
-        self.at(self.cheap, "large", out_of_distribution=True)
+        self.at(cheap, "large", out_of_distribution=True)
         masks = any(is_mask(t) and (index or t.dtype == torch.bool) for index, t in enumerate(self.example))
         styles = probe_styles.value_styles(graph, masks)
         # With one free dim and nothing else at risk, the probes so far have covered both its ends.
@@ -203,27 +203,27 @@ class _Planner:
             or not any(p.out_of_distribution and p.entry is self.entry for p in self.plan.probes)
         ):
             for group in self.together:
-                self.at(self.nearest(self.start, group, [1, 2, 3]))
+                self.at(self.nearest(base, group, [1, 2, 3]))
         for group in self.together:
             if self.valid.bounds(self.valid.names[group[0]])[0] == 0:  # as a cache before the first token
-                self.at(self.nearest(self.start, group, [0]))
-        if len(self.together) > 1:
-            self.at(self.odd(6))
+                self.at(self.nearest(base, group, [0]))
+        if len(self.together) > 1 or base != self.start:
+            self.at(larger)
         if len(self.groups) > len(self.together):  # and once apart, if the model takes that
-            apart = self.nearest(self.start, self.groups[-1], [self.start[self.groups[-1][0]] + 1])
+            apart = self.nearest(base, self.groups[-1], [base[self.groups[-1][0]] + 1])
             self.add(self.label(apart), self.options([apart], "typical", False), must_run=False)
         for sizes in itertools.islice(self.across_guards(), _MAX_GUARD_PROBES):
             if search.is_cheap(sizes, self.start, self.work):
                 self.at(sizes)
             elif self.valid.allow(sizes):
                 self.plan.dropped.append(Check(self.prefix + self.label(sizes), "all", "not run", _TOO_LARGE))
-        small = odd if sum(odd.values()) < sum(self.start.values()) else self.start
+        small = odd if sum(odd.values()) < sum(base.values()) else base
         for style in styles:
-            self.at(small, style, out_of_distribution=style not in ("padded", "repeats"))
+            needs_rows = style in ("padded", "masked") or base != self.start or not self.is_costly
+            self.at(small if needs_rows else cheap, style, out_of_distribution=style not in ("padded", "repeats"))
         if is_stateful:
-            self.add(
-                "four calls in a row", self.options([self.odd(6), self.start, self.cheap, self.start], "typical", True)
-            )
+            sequence = [odd, cheap, base, cheap] if self.is_costly else [larger, base, cheap, base]
+            self.add("four calls in a row", self.options(sequence, "typical", True))
 
 
 def plan(

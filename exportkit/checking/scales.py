@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,16 +36,28 @@ def _by_channel(values: Tensor, axis: int | None) -> Tensor:
     """A sample with one row for each channel, and NaN in the place of what has no size to speak of."""
     rows = values.reshape(1, -1) if axis is None else values.movedim(axis, 0).reshape(values.shape[axis], -1)
     rows = rows[:, :: max(1, rows.shape[1] // max(min(_SAMPLES // len(rows), 4096), 16)) | 1]
+    if rows.min() >= -_FILL and rows.max() < torch.inf:
+        return rows
     lowest = rows.nan_to_num(0, 0, 0).min()
     is_fill = (rows == lowest) & (lowest < -_FILL) & ((rows == lowest).sum() > 1)
     return rows.masked_fill(~rows.isfinite() | is_fill, torch.nan)
 
 
+def _sorted(rows: Tensor) -> Tensor:
+    """With NaN last. numpy's sort is vectorised, and ten times as fast as torch's."""
+    return torch.from_numpy(np.sort(rows.numpy(force=True), 1)).to(rows.device)
+
+
+def _medians(rows: Tensor) -> Tensor:
+    middles = ((~rows.isnan()).sum(1, keepdim=True) - 1).clamp(min=0) // 2
+    return _sorted(rows).gather(1, middles).squeeze(1).nan_to_num(0)
+
+
 def _spreads(deviations: Tensor, fallback: float) -> Tensor:
     """Each row's upper quartile. With few samples it is moved towards the other rows', as it may be small by chance."""
-    informative = deviations.nan_to_num(0).sort(1, descending=True).values
+    informative = _sorted(deviations.nan_to_num(0))
     counts = (informative > 0).sum(1)
-    own = informative.gather(1, (counts // 4).unsqueeze(1)).squeeze(1)
+    own = informative.gather(1, (informative.shape[1] - 1 - counts // 4).unsqueeze(1)).squeeze(1)
     usual = own[counts > 0].median().item() if counts.any() else fallback
     return torch.where(counts > 0, own.maximum((own * _DOUBT ** (1 / counts)).clamp(max=usual)), usual)
 
@@ -62,7 +75,7 @@ class Scale:
         fallback = max(map(typical, samples), default=0.0)
         for axis in (None, *axes) if samples else ():
             rows = torch.cat([_by_channel(tensor, axis) for tensor in samples], 1)
-            centres = rows.nanmedian(1).values.nan_to_num(0)
+            centres = _medians(rows)
             self._channels[axis] = centres, _spreads((rows - centres.unsqueeze(1)).abs(), fallback)
             fallback = self._channels[None][1].item()
         if axes:

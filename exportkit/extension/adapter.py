@@ -98,12 +98,12 @@ class Adapter:
         """For a checkpoint that does not fit: the same under the model's own keys, if the library renames them."""
         return None
 
-    def generator(self, model: nn.Module) -> Generator | None:
-        """For a model of this library whose `generate` is to be exported. The next three serve its file."""
+    def generator(self, generate: Any, examples: Sequence[Call]) -> Generator | None:
+        """For the bound `generate` of a model, if it is this library's. The next three serve its file."""
         return None
 
     def open_generator(self, decoder: Decoder) -> Generate:
-        """The library's `generate`, over the file in place of the model."""
+        """The library's `generate`, over the file in place of the model. It has a `generation_config`."""
         raise NotImplementedError
 
     def write_companions(

@@ -18,10 +18,11 @@ from exportkit.stages.prepare.stage import Generating, Prepared, Request, calls_
 METHOD = "generate"
 
 
-def _owner(request: Request) -> Any:
+def _method(request: Request) -> Any:
     if inspect.ismethod(request.model):
-        return request.model.__self__ if request.model.__name__ == METHOD else None
-    return request.model if isinstance(request.methods, dict) and METHOD in request.methods else None
+        return request.model if request.model.__name__ == METHOD else None
+    is_named = isinstance(request.methods, dict) and METHOD in request.methods
+    return getattr(request.model, METHOD, None) if is_named else None
 
 
 def _examples(request: Request) -> list[Call]:
@@ -33,22 +34,23 @@ def _examples(request: Request) -> list[Call]:
     if request.args is None and request.kwargs is None:
         return []
     (call,) = calls_in([() if request.args is None else request.args], "args")
-    return [Call(*call.args, **call.kwargs, **request.kwargs or {})]
+    return [Call(*call.args, **call.kwargs, **dict(request.kwargs or {}))]
 
 
 def generating(request: Request) -> Generating | None:
     """None unless the request is for a `generate` that an adapter knows."""
-    if not isinstance(owner := _owner(request), nn.Module):
+    if not isinstance(getattr(method := _method(request), "__self__", None), nn.Module):
         return None
+    examples = _examples(request)
     for adapter in active_adapters():
-        for generator in answers("generator", owner, adapters=[adapter]):
-            others = request.methods and (len(request.methods) > 1 or request.examples or request.model is not owner)
+        for generator in answers("generator", method, examples, adapters=[adapter]):
+            others = request.methods and (len(request.methods) > 1 or request.examples or request.model is method)
             if others:
                 raise InputError("generate is exported alone.", fix="export the other methods to another file.")
             for name in ("dynamic_shapes", "outputs"):
                 if getattr(request, name) is not None:
                     raise InputError(f"`{name}` does not apply to generate, whose file has a fixed form.")
-            return Generating(name_of(adapter), generator, _examples(request))
+            return Generating(name_of(adapter), generator, examples)
     return None
 
 

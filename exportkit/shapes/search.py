@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -15,6 +16,7 @@ from exportkit.shapes.invariants import with_invariants
 Group = tuple[Axis, ...]
 # Trial inputs stay affordable: at most this many elements, or a few times the example.
 _ELEMENTS, _GROWTH = 1 << 18, 6
+_COSTLY_WORK, _SHORT = 2e9, 17  # from here on, a run that need not have the example's lengths has shorter ones
 _LITTLE_WORK = 2e10  # under a second on one core
 
 
@@ -45,6 +47,28 @@ def is_cheap(sizes: Sizes, start: Sizes, work: int) -> bool:
         factors[index] = factors.get(index, 1) * size / max(start[index, dim], 1)
     growth = max(factors.values(), default=1)
     return growth <= _GROWTH or growth * work <= _LITTLE_WORK
+
+
+def is_costly(work: int) -> bool:
+    return work > _COSTLY_WORK
+
+
+def shortened(sizes: Sizes, groups: Sequence[Group], allows: Callable[[Sizes], bool]) -> dict[Axis, int]:
+    """With each group other than a batch at about a quarter of its size, as far as that is allowed."""
+    result = dict(sizes)
+    for group in (group for group in groups if group[0][1] and sizes[group[0]] > 2 * _SHORT):
+        size = sizes[group[0]]
+        trials = (result | dict.fromkeys(group, n) for n in range(max(size // 4, _SHORT), size // 2 + 1))
+        result = next(filter(allows, itertools.islice(trials, 64)), result)
+    return result
+
+
+def alike(groups: Sequence[Group], examples: Sequence[Sizes]) -> list[Group]:
+    """Inputs of equal size in the examples usually belong together, whether or not the graph shows it."""
+    found: dict[object, list[Axis]] = {}
+    for group in groups:
+        found.setdefault((group[0][1], *(sizes[group[0]] for sizes in examples)), []).extend(group)
+    return [tuple(axes) for axes in found.values()]
 
 
 def candidates(size: int, guards: Iterable[Expr]) -> list[int]:

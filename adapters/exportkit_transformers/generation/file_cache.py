@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from exportkit.plugin import Decoder, InputError, TensorSpec
-from exportkit_transformers.generation.slots import PAST, Slot
+from exportkit_transformers.generation.slots import PAST, Slot, empty_cache
 
 _LEAST_ROOM = 128  # positions
 
@@ -19,8 +19,8 @@ _LEAST_ROOM = 128  # positions
 class Layout:
     """What a file's step takes, read from its signature."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder, signature = decoder, decoder.signatures["forward"]
+    def __init__(self, decoder: Decoder, config: Any) -> None:
+        self.decoder, self.config, signature = decoder, config, decoder.signatures["forward"]
         self.ports = [port for port in signature.inputs if port.name.startswith(PAST)]
         self.others = [port.name for port in signature.inputs if not port.name.startswith(PAST)]
         self.slots = [Slot(port.name.removeprefix(f"{PAST}.")) for port in self.ports]
@@ -77,28 +77,36 @@ class FileCache(cache_utils.Cache):
         logits = present[0].new_empty(batch, 1, layout.logits.shape[-1], dtype=getattr(torch, layout.logits.dtype))
         given = [inputs[name].to(layout.decoder.device).contiguous() for name in layout.others]
         layout.decoder.step([*given, *self.tensors], [logits, *present])
-        self.tensors, self.length = present, total
+        self._set(present, total)
         return logits
 
-    def _part(self, is_cross: bool) -> Any:
-        held = [
-            tensor if is_cross else tensor[:, :, : self.length]
-            for slot, tensor in zip(self.layout.slots, self.tensors, strict=True)
-            if slot.is_cross == is_cross and not slot.state
-        ]
-        return cache_utils.DynamicCache(zip(held[::2], held[1::2], strict=True))
+    def _set(self, tensors: list[Tensor], length: int) -> None:
+        self.tensors, self.length = tensors, length
+        self.__dict__.pop("_copy", None)
 
-    @property
-    def self_attention_cache(self) -> Any:
-        return self._part(False)
+    def in_library_form(self) -> Any:
+        """A copy, as the model itself would have left it."""
+        cache, held = empty_cache(self.layout.config), dict(zip(self.layout.slots, self.tensors, strict=True))
+        for slot, tensor in held.items():
+            if slot.state:
+                slot.set_state(cache, tensor, self.length)
+            elif slot.name.endswith("key"):
+                end = None if slot.is_cross else self.length
+                slot.layer_in(cache).update(tensor[:, :, :end], held[slot.values][:, :, :end])
+                if slot.is_cross:
+                    cache.is_updated[slot.layer] = True
+        return cache
 
-    @property
-    def cross_attention_cache(self) -> Any:
-        return self._part(True)
+    @functools.cached_property
+    def _copy(self) -> Any:
+        return self.in_library_form()
 
-    @property
-    def layers(self) -> Sequence[Any]:
-        return self._part(False).layers
+    self_attention_cache = property(lambda self: self._copy.self_attention_cache)
+    cross_attention_cache = property(lambda self: self._copy.cross_attention_cache)
+    layers = property(lambda self: self._copy.layers)
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise InputError("This cache is a file's.", fix="give the model `cache.in_library_form()`.")
 
     def __len__(self) -> int:
         return self.layout.slots[-1].layer + 1
@@ -115,7 +123,7 @@ class FileCache(cache_utils.Cache):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         rows = beam_idx.to(self.layout.decoder.device)
-        self.tensors = [tensor.index_select(0, rows) for tensor in self.tensors]
+        self._set([tensor.index_select(0, rows) for tensor in self.tensors], self.length)
 
     batch_select_indices = reorder_cache
 
@@ -127,7 +135,7 @@ class FileCache(cache_utils.Cache):
         length = min(count, self.length) if count > 0 else max(self.length + count, 0)
         if length < self.length and not self.is_croppable:
             raise InputError("A recurrent state cannot go back, as assisted decoding needs it to.")
-        self.length = length
+        self._set(self.tensors, length)
         for index in self.layout.copied:
             if not (self.layout.slots[index].is_cross or self.layout.slots[index].state):
                 self.tensors[index] = self.tensors[index][:, :, :length].contiguous()

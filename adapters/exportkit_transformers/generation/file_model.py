@@ -17,6 +17,7 @@ from exportkit.plugin import ArtifactError, Decoder, ExportError, InputError, br
 from exportkit_transformers.generation.file_cache import FileCache, Layout
 from exportkit_transformers.generation.slots import PAST, cache_keyword
 
+_SUCCESSOR = "_exportkit_successor"  # on the caller's cache during a call: the file's, which took over
 _WITHOUT_EFFECT = ("use_cache", "return_dict", "cache_position", "is_first_iteration")
 
 
@@ -38,13 +39,16 @@ def configs_in(settings: Mapping[str, str]) -> tuple[Any, Any, Any]:
 
 def _refuse(rest: Mapping[str, Any]) -> None:
     for name, value in rest.items():
-        if (
-            value is not None
-            and value is not False
-            and name not in _WITHOUT_EFFECT
-            and not (value == {} and "mm_" in name)
-        ):
+        is_off = value is None or (name.startswith(("output_", "mm_")) and (value is False or value == {}))
+        if not (is_off or name in _WITHOUT_EFFECT):
             raise InputError(f"The file cannot generate with `{name}`.", fix="leave it out, or use the model itself.")
+
+
+def _token_ids(ids: Any) -> Tensor:
+    """The runtime would count a negative one from the table's end."""
+    if ids.is_floating_point() or (ids.numel() and ids.min() < 0):
+        raise InputError(f"The prompt has the token id {ids.min()}.", fix="token ids are integers from 0.")
+    return ids.long()
 
 
 class _Unknown(transformers.PreTrainedModel, transformers.GenerationMixin):
@@ -65,6 +69,7 @@ class _Encoder(nn.Module):
         ports = self._decoder.signatures["encoder"].inputs
         main = rest.pop(self.main_input_name, None)
         _refuse(rest)
+        main = _token_ids(main) if self.main_input_name == "input_ids" else main
         given = {
             self.main_input_name: main,
             "attention_mask": torch.ones_like(main) if attention_mask is None else attention_mask,
@@ -87,7 +92,10 @@ class _Forward:
     """Takes the place of the model's `forward`, and has its signature, by which `generate` chooses the inputs."""
 
     def __init__(self, model: Any, decoder: Decoder) -> None:
-        self._layout, self._encoder = Layout(decoder), _Encoder(decoder) if "encoder" in decoder.signatures else None
+        self._layout, self._encoder = (
+            Layout(decoder, model.config),
+            _Encoder(decoder) if "encoder" in decoder.signatures else None,
+        )
         self._keyword = cache_keyword(model) or ("cache" if "cache" in CausalLMOutputWithPast.__annotations__ else PAST)
         own = inspect.signature(model.forward).parameters
         names = {name for name, p in own.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
@@ -117,15 +125,17 @@ class _Forward:
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         inputs = self._encoded(input_ids, attention_mask, rest) if self._encoder else inputs
         _refuse(rest)
-        batch, count = (ids := inputs["input_ids"].long()).shape  # type: ignore[union-attr]
+        batch, count = (ids := _token_ids(inputs["input_ids"])).shape
         if not (isinstance(cache, FileCache) and cache.layout is self._layout):
-            cache = FileCache.adopted(self._layout, batch, cache)
+            given, cache = cache, FileCache.adopted(self._layout, batch, cache)
+            if getattr(given, _SUCCESSOR, False) is None:
+                setattr(given, _SUCCESSOR, cache)
         start = cache.length
         mask = (
             ids.new_ones(batch, start + count) if inputs["attention_mask"] is None else inputs["attention_mask"].long()
         )
         self._check(ids, mask, cache)
-        positions = (torch.arange(start, start + count) if position_ids is None else position_ids).expand(batch, count)
+        positions = self._positions(position_ids, start, count).expand(batch, count)
         # The file gives one position's logits, and its fused attention takes a batch of prompts only at the start.
         one_by_one = self._layout.is_recurrent or (start and batch > 1 and self._layout.in_place)
         wanted = min(logits_to_keep or count, count)
@@ -141,6 +151,16 @@ class _Forward:
             result[self._keyword] = cache
         return result
 
+    def _positions(self, given: Tensor | None, start: int, count: int) -> Tensor:
+        if given is None:
+            return torch.arange(start, start + count)
+        if (
+            given.ndim == 3 and (given == given[0]).all()
+        ):  # of text alone, where a model has one for each axis of a video
+            given = given[0]
+        _refuse({"position_ids": given} if given.ndim > 2 or "position_ids" not in self._layout.others else {})
+        return given
+
     def _check(self, ids: Tensor, mask: Tensor, cache: FileCache) -> None:
         batch, count = ids.shape
         if not ids.numel() or mask.shape != (batch, cache.length + count) or len(cache.tensors[0]) != batch:
@@ -149,31 +169,41 @@ class _Forward:
                 f"and its mask is {list(mask.shape)}.",
                 fix="give at least one new token, and a mask for the cached and the new ones.",
             )
-        if count > 1 and ids.min() < 0:
-            raise InputError(f"The prompt has the token id {ids.min()}.")
         if self._layout.is_recurrent and count > 1 and (mask[:, 1:] < mask[:, :-1]).any():
             raise InputError("A file with recurrent layers takes padding on the left only.")
 
 
-def open_generate(decoder: Decoder) -> Callable[..., Any]:
-    cls, config, generation_config = configs_in(decoder.settings)
-    with torch.device("meta"):
-        model = (cls or _Unknown)(config).eval()
-    forward = model.forward = _Forward(model, decoder)
-    members = {"device": torch.device("cpu"), "dtype": torch.float32, "get_encoder": lambda *_, **__: forward._encoder}
-    model.__class__ = type(type(model).__name__, (type(model),), members | {"__module__": type(model).__module__})
-    # The file has one kind of cache, and the others that a config may name give the same tokens.
-    generation_config.cache_implementation, model.generation_config = None, generation_config
+class FileGenerate:
+    """Call it as the model's `generate`."""
 
-    pools = ThreadpoolController()
+    def __init__(self, decoder: Decoder) -> None:
+        cls, config, self.generation_config = configs_in(decoder.settings)
+        with torch.device("meta"):
+            self._model = model = (cls or _Unknown)(config).eval()
+        forward = model.forward = _Forward(model, decoder)
+        members = {
+            "__module__": type(model).__module__,
+            "device": torch.device("cpu"),
+            "dtype": torch.float32,
+            "get_encoder": lambda *_, **__: forward._encoder,
+            "generation_config": property(lambda _: self.generation_config),
+        }
+        model.__class__ = type(type(model).__name__, (type(model),), members)
+        # The file has one kind of cache, and the others that a config may name give the same tokens.
+        self.generation_config.cache_implementation, self._pools = None, ThreadpoolController()
 
-    def generate(*args: Any, plainly: bool = False, **kwargs: Any) -> Any:
-        for name in ("custom_generate", "cache_implementation", "inputs_embeds"):
-            _refuse({name: kwargs.get(name)})
-        method = transformers.GenerationMixin.generate if plainly else type(model).generate
+    def __call__(self, *args: Any, plainly: bool = False, **kwargs: Any) -> Any:
+        _refuse({name: kwargs.get(name) for name in ("custom_generate", "cache_implementation", "inputs_embeds")})
+        method = transformers.GenerationMixin.generate if plainly else type(self._model).generate
+        caches = [value for value in kwargs.values() if isinstance(value, transformers.Cache)]
+        for cache in (caches := [cache for cache in caches if not isinstance(cache, FileCache)]):
+            setattr(cache, _SUCCESSOR, None)
         torch.get_num_threads()  # a thread's first call would undo the limit
-        # torch's threads spin for milliseconds after each look at the scores, on the cores that the file needs.
-        with pools.limit(limits=1, user_api="openmp"):
-            return method(model, *args, **kwargs)
-
-    return generate
+        try:
+            # torch's threads spin for milliseconds after each look at the scores, on the cores that the file needs.
+            with self._pools.limit(limits=1, user_api="openmp"):
+                return method(self._model, *args, **kwargs)
+        finally:
+            for cache in caches:  # the model would have filled it
+                if (successor := vars(cache).pop(_SUCCESSOR)) is not None:
+                    vars(cache).update(vars(successor.in_library_form()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from exportkit.plugin import Call, Generator, InputError, Trial, brief
 from exportkit_transformers import examples, hub
 from exportkit_transformers.generation import trials
-from exportkit_transformers.generation.slots import PAST, PRESENT, Slot, cache_keyword, empty_cache, slots_in
+from exportkit_transformers.generation.slots import PAST, PRESENT, cache_keyword, empty_cache, slots_in
 from exportkit_transformers.generation.step import Step
 
 _BATCH, _NEW, _EARLIER = 2, 3, 5  # the example's sizes
@@ -27,6 +27,20 @@ def library_class(model: Any) -> Any:
     """The nearest of the model's classes that a process has wherever transformers is installed."""
     classes: Any = (cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
     return next((cls for cls in classes if cls.can_generate() and hasattr(transformers, cls.__name__)), None)
+
+
+def _own_hooks(model: Any) -> list[str]:
+    """The parts of the search that the user's code replaces. The file runs the library's."""
+    owners = model, *(cls for cls in type(model).__mro__ if not cls.__module__.startswith("transformers."))
+    hooks = (name for name, member in vars(transformers.GenerationMixin).items() if inspect.isfunction(member))
+    return [
+        name for name in hooks if name != "generate" and any(_is_foreign(vars(owner).get(name)) for owner in owners)
+    ]
+
+
+def _is_foreign(function: Any) -> bool:
+    """PEFT leaves the library's own method on the instance."""
+    return function is not None and not getattr(function, "__module__", "").startswith("transformers.")
 
 
 @contextmanager
@@ -52,32 +66,33 @@ class _Unread:
 class ModelGenerator(Generator):
     """For any model that keeps all it remembers in the layers of a DynamicCache."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.config, name = model, model.config, type(model).__name__
-        if not type(model).generate.__module__.startswith("transformers."):
-            fix = f"export transformers' own, as in super({name}, model).generate, and keep your code around the file."
-            raise InputError(f"{name} has a generate of its own, which a file cannot hold.", fix=fix)
+    def __init__(self, model: Any, generate: Callable[..., Any], calls: Sequence[Call]) -> None:
+        self.model, self.config, self._generate, name = model, model.config, generate, type(model).__name__
+        for hook in _own_hooks(model):
+            raise InputError(f"{name} has a `{hook}` of its own, which a file cannot hold.", fix="export without it.")
         if not (cache_keyword(model) and model._supports_default_dynamic_cache()):
             raise InputError(f"{name} does not use transformers' cache.", fix="export the model itself.")
-        self.source = self._encoder_example() if self.config.is_encoder_decoder else {}
+        self.source = self._encoder_example(calls) if self.config.is_encoder_decoder else {}
         try:
             with _in_eval_mode(model), torch.no_grad(), torch.random.fork_rng([]):
-                hidden, cache = self._run_once()
+                encoded, cache = self._run_once()
         except Exception as error:
             raise InputError(f"{name} cannot be run as one step with its cache: {brief(error)}") from error
         if not (slots := slots_in(cache)):
             raise InputError(f"{name} puts nothing into its cache.", fix="export the model itself.")
         self.is_recurrent = any(slot.state for slot in slots)
         self.windows = {getattr(slot.layer_in(cache), "sliding_window", 0) for slot in slots} - {0}
-        self.shapes = {slot: slot.tensor_in(cache).shape for slot in slots}  # type: ignore[union-attr]
+        self.shapes = {slot: slot.tensor_in(cache).shape for slot in slots}
         self.context = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None) or 1 << 30
         self.longest = dict.fromkeys(
             ("sequence_length", "total_sequence_length", "encoder_sequence_length"), self.context
         )
-        self.module = Step(model, slots)
-        self._describe_calls(hidden, cache)
+        self.module: Step = Step(model, slots, type(encoded))
+        self._describe_calls(encoded and encoded[0], cache)
         self.notes = ["the model has recurrent layers, so a prompt goes in one token at a time"] * self.is_recurrent
         generation_config = copy.deepcopy(model.generation_config)
+        if isinstance(bias := generation_config.sequence_bias, dict):  # JSON has no tuples for keys
+            generation_config.sequence_bias = [[list(tokens), value] for tokens, value in bias.items()]
         self.settings = {
             "class": getattr(library_class(model), "__name__", ""),
             "config": self.config.to_json_string(use_diff=False),
@@ -85,28 +100,29 @@ class ModelGenerator(Generator):
             "main_input": next(iter(self.source), "input_ids"),
         }
 
-    def _encoder_example(self) -> dict[str, Tensor]:
+    def _encoder_example(self, calls: Sequence[Call]) -> dict[str, Tensor]:
         encoder = self.model.get_encoder()
         main = getattr(encoder, "main_input_name", self.model.main_input_name)
-        found = (examples.default_example(part) or {} for part in (self.model, encoder))
+        given = [dict(zip([main], call.args, strict=False)) | call.kwargs for call in calls if main != "input_ids"]
+        found = [*given, *(examples.default_example(part) or {} for part in (encoder, self.model))]
         if (example := next((named[main] for named in found if main in named), None)) is None:
             raise InputError(
                 f"No example is known for `{main}`, which the encoder of {type(self.model).__name__} takes."
             )
         if main == "input_ids":
             return {main: example, "attention_mask": torch.ones_like(example)}
-        return {main: example}
+        return {main: example[:1].cpu().repeat_interleave(_BATCH, 0)}
 
-    def _run_once(self) -> tuple[Tensor | None, Any]:
-        device, cache, hidden = self.model.device, empty_cache(self.config), None
+    def _run_once(self) -> tuple[Any, Any]:
+        device, cache, encoded = self.model.device, empty_cache(self.config), None
         inputs: dict[str, Any] = {"input_ids": (tokens := self.tokens(1, 2).to(device))}
         if self.source:
             source = {name: tensor[:1].to(device) for name, tensor in self.source.items()}
             unread = {"attention_mask": _Unread()} if self._takes("attention_mask") else {}
             encoded = self.model.get_encoder()(**unread | source, return_dict=True)
-            inputs, hidden = {"decoder_input_ids": tokens, "encoder_outputs": encoded}, encoded[0]
+            inputs = {"decoder_input_ids": tokens, "encoder_outputs": encoded}
         self.model(**inputs, **{cache_keyword(self.model): cache}, use_cache=True)
-        return hidden, cache
+        return encoded, cache
 
     def _takes(self, name: str) -> bool:
         return name in inspect.signature(self.model.forward).parameters
@@ -144,7 +160,7 @@ class ModelGenerator(Generator):
         past, past_dims = [], []
         for slot in self.shapes:
             name = "past_encoder_sequence_length" if slot.is_cross else "past_sequence_length"
-            past.append(zeros(slot.tensor_in(cache), {} if slot.state else {2: 4 if slot.is_cross else _EARLIER}))  # type: ignore[arg-type]
+            past.append(zeros(slot.tensor_in(cache), {} if slot.state else {2: 4 if slot.is_cross else _EARLIER}))
             past_dims.append(batch if slot.state else batch | {2: name})
         self.input_names = [*named, *(f"{PAST}.{slot.name}" for slot in self.shapes)]
         self.output_names = ["logits", *(f"{PRESENT}.{slot.name}" for slot in self.shapes)]
@@ -167,7 +183,7 @@ class ModelGenerator(Generator):
         cache, random = empty_cache(self.config), torch.Generator().manual_seed(0)
         for slot, (_, heads, _, width) in self.shapes.items():
             if slot.name.endswith("key"):
-                other = self.shapes[Slot(slot.name.removesuffix("key") + "value")]
+                other = self.shapes[slot.values]
                 pair = (
                     torch.randn(1, *shape, generator=random)
                     for shape in ((heads, length, width), (other[1], length, other[3]))
@@ -179,8 +195,8 @@ class ModelGenerator(Generator):
         def placed(item: Any) -> Any:
             return item.to(self.model.device) if isinstance(item, Tensor) else item
 
-        method = transformers.GenerationMixin.generate if plainly else type(self.model).generate
-        return method(self.model, *map(placed, args), **{name: placed(item) for name, item in kwargs.items()})
+        method = functools.partial(transformers.GenerationMixin.generate, self.model) if plainly else self._generate
+        return method(*map(placed, args), **{name: placed(item) for name, item in kwargs.items()})
 
     def trials(self, examples: Sequence[Call]) -> list[Trial]:
         return trials.short_runs(self, examples)

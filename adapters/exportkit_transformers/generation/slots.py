@@ -6,6 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import cache_utils
 
 from exportkit.plugin import InputError
@@ -32,6 +33,11 @@ class Slot:
         return ".encoder." in self.name
 
     @property
+    def values(self) -> Slot:
+        """For a slot of keys."""
+        return Slot(self.name.removesuffix("key") + "value")
+
+    @property
     def state(self) -> tuple[str, int] | None:
         """For a state of fixed size: the layer's attribute that holds it, and its index there."""
         _, *rest = self.name.split(".")
@@ -48,6 +54,16 @@ class Slot:
         if self.state:
             return getattr(layer, self.state[0])[self.state[1]]
         return layer.keys if self.name.endswith("key") else layer.values
+
+    def set_state(self, cache: Any, state: torch.Tensor, length: Any) -> None:
+        """As after that many tokens."""
+        layer, (kind, index) = self.layer_in(cache), self.state  # type: ignore[misc]
+        getattr(layer, kind)[index] = state.clone()
+        getattr(layer, f"is_{kind}_initialized")[index] = layer.has_previous_state[index] = True
+        layer.device, layer.dtype = state.device, state.dtype
+        layer.cumulative_length_linear = torch.full((), length, dtype=torch.int64, device=state.device)
+        if kind == "conv_states":
+            layer.conv_kernel_size[index] = state.shape[-1]
 
 
 def cache_keyword(model: Any) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
 
 from exportkit.plugin import append_to_cache, with_own_symbol
 from exportkit_transformers.generation.slots import Slot, cache_keyword, empty_cache
@@ -34,21 +33,12 @@ class _Appender:
         return self._total, 0
 
 
-def _restore_state(layer: Any, kind: str, index: int, state: Tensor, length: Any) -> None:
-    """Zeros are what the model starts from when it has no earlier state."""
-    getattr(layer, kind)[index] = state.clone()
-    getattr(layer, f"is_{kind}_initialized")[index] = layer.has_previous_state[index] = True
-    layer.device, layer.dtype = state.device, state.dtype
-    layer.cumulative_length_linear = torch.full((), length, dtype=torch.int64, device=state.device)
-    if kind == "conv_states":
-        layer.conv_kernel_size[index] = state.shape[-1]
-
-
 class Step(nn.Module):
     """The decoder on some new tokens. `attention_mask` covers the earlier ones too, and so tells their number."""
 
-    def __init__(self, model: Any, slots: Sequence[Slot]) -> None:
+    def __init__(self, model: Any, slots: Sequence[Slot], encoded_type: type) -> None:
         super().__init__()
+        self._encoded_type = encoded_type
         self.model, self.slots, self.training = model, tuple(slots), model.training
         self.keyword = cache_keyword(model)
         self._last_only = (
@@ -69,9 +59,9 @@ class Step(nn.Module):
         held = dict(zip(self.slots, past, strict=True))
         for slot, tensor in held.items():
             if slot.state:
-                _restore_state(slot.layer_in(cache), *slot.state, tensor, length)
+                slot.set_state(cache, tensor, length)  # zeros are what the model starts from too
             elif slot.name.endswith("key"):
-                values = held[Slot(slot.name.removesuffix("key") + "value")]
+                values = held[slot.values]
                 sizes = (0, encoder_hidden_states.shape[1], 1) if slot.is_cross else (length, total, 0)  # type: ignore[union-attr]
                 _Appender(slot.layer_in(cache), tensor, values, *sizes)
         if encoder_hidden_states is None:
@@ -81,7 +71,9 @@ class Step(nn.Module):
         else:
             known = next(tensor.shape[2] for slot, tensor in held.items() if slot.is_cross)
             inputs = {"decoder_input_ids": input_ids, "decoder_attention_mask": attention_mask}
-            inputs["encoder_outputs"] = BaseModelOutput(_not_yet_cached(encoder_hidden_states, known))
+            inputs["encoder_outputs"] = self._encoded_type(
+                last_hidden_state=_not_yet_cached(encoder_hidden_states, known)
+            )
             inputs |= {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
         logits = self.model(
             **inputs, **{self.keyword: cache}, **self._last_only, use_cache=True, return_dict=True

@@ -18,12 +18,13 @@ from exportkit.plugin import Call, InputError, Transcript, Trial
 if TYPE_CHECKING:
     from exportkit_transformers.generation.generator import ModelGenerator
 
-_STEPS = 4
+_STEPS, _LONG = 4, 70
 _LONGEST_PROMPT = 520  # a wider window is reached with a made-up cache
 _ROWS, _TEXT_STEPS = 32, 32
 _MAX_TEXTS = 256
 # One beam and no sampling, so that the scores are the model's and each row stays in its place.
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+_NEEDED = {"bos_token_id", "pad_token_id", "decoder_start_token_id", "transformers_version", "_from_model_config"}
 _GREEDY |= {"use_cache": True}
 
 
@@ -40,7 +41,14 @@ class _Recorder(transformers.LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None].to(scores.device), 0)
 
 
-def _trial(name: str, call: Callable[[], Call], steps: int, text: Tensor | None = None, plainly: bool = True) -> Trial:
+def _trial(
+    model: ModelGenerator,
+    name: str,
+    call: Callable[[], Call],
+    steps: int,
+    text: Tensor | None = None,
+    plainly: bool = True,
+) -> Trial:
     """`plainly` leaves out the model's generation config and its own `generate`, which might mask scores or stop."""
 
     def run(generate: Any, lead: Transcript | None) -> Transcript:
@@ -53,15 +61,12 @@ def _trial(name: str, call: Callable[[], Call], steps: int, text: Tensor | None 
             [*settings.get("logits_processor", ()), recorder]
         )
         if plainly:
-            settings |= dict.fromkeys(_OFF) | {"plainly": True}
+            unset = model.model.generation_config.to_diff_dict().keys() - _NEEDED
+            settings = dict.fromkeys(unset) | settings | {"plainly": True}
         recorder.transcript.result = generate(*given.args, **settings).cpu()
         return recorder.transcript
 
     return Trial(name, run)
-
-
-_OFF = """eos_token_id forced_bos_token_id forced_eos_token_id suppress_tokens begin_suppress_tokens bad_words_ids
-repetition_penalty no_repeat_ngram_size min_length min_new_tokens sequence_bias stop_strings""".split()
 
 
 def _inputs(model: ModelGenerator, ids: Tensor, padding: Sequence[int] = (), seed: int = 0) -> dict[str, Tensor]:
@@ -82,9 +87,11 @@ def _past_window(model: ModelGenerator, window: int, ids: Callable[[int], Tensor
         key = "decoder_input_ids" if model.source else "input_ids"
         prompt = ids(window + 2)
         named = _inputs(model, prompt[:, :7]) | {key: prompt} if model.source else _inputs(model, prompt)
-        return _trial(name, lambda: Call(**named), steps)
+        return _trial(model, name, lambda: Call(**named), steps)
     prompt, keyword = ids(window + 4)[:1], model.module.keyword
-    return _trial(name, lambda: Call(**_inputs(model, prompt), **{keyword: model.filled_cache(window + 2)}), steps)
+    return _trial(
+        model, name, lambda: Call(**_inputs(model, prompt), **{keyword: model.filled_cache(window + 2)}), steps
+    )
 
 
 def short_runs(model: ModelGenerator, examples: Sequence[Call]) -> list[Trial]:
@@ -95,17 +102,19 @@ def short_runs(model: ModelGenerator, examples: Sequence[Call]) -> list[Trial]:
     if model.source:
         batch["decoder_input_ids"] = model.tokens(rows, 3, seed=4)
     runs = [
-        _trial("its own generation config", lambda: Call(**prompt), _STEPS, plainly=False),
-        _trial("a padded batch", lambda: Call(**batch), _STEPS),
+        _trial(model, "its own generation config", lambda: Call(**prompt), _STEPS, plainly=False),
+        _trial(model, "a padded batch", lambda: Call(**batch), _STEPS),
     ]
     if "input_ids" in single:
-        runs.append(_trial("a prompt of one token", lambda: Call(**single), 2))
+        runs.append(_trial(model, "a prompt of one token", lambda: Call(**single), 2))
+        long = _inputs(model, model.tokens(1, min(_LONG, model.context - _STEPS), seed=7))
+        runs += [] if model.is_recurrent else [_trial(model, "a long prompt", lambda: Call(**long), 2)]
     for window in sorted(model.windows):
         if window + 4 + _STEPS < model.context:
             runs.append(_past_window(model, window, functools.partial(model.tokens, 1, seed=5), 2))
     for number, call in enumerate(examples, 1):
         steps = min(call.kwargs.get("max_new_tokens") or 2 * _STEPS, 64)
-        runs.append(_trial(f"example {number}", lambda call=call: call, steps, plainly=False))  # type: ignore[misc]
+        runs.append(_trial(model, f"example {number}", lambda call=call: call, steps, plainly=False))  # type: ignore[misc]
     return runs
 
 
@@ -156,7 +165,7 @@ def _follow(model: ModelGenerator, name: str, ids: Tensor, start: int) -> Trial:
     """An encoder reads the whole passage, and the decoder then writes it."""
     named = _inputs(model, ids if model.source else ids[:, :start])
     text = ids if model.source else ids[:, start:]
-    return _trial(name, lambda: Call(**named), text.shape[1], text)
+    return _trial(model, name, lambda: Call(**named), text.shape[1], text)
 
 
 def on_text(model: ModelGenerator, data: Iterable[Any] | None) -> list[Trial]:

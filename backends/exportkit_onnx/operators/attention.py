@@ -79,6 +79,8 @@ def attention(
     scale: Any,
     grouped: bool,
 ) -> Value:
+    if query.dtype == torch.bfloat16 and query.dtype not in g.dialect.native:  # torch does not round the scores either
+        query, key, value = (x.to(torch.float32) for x in (query, key, value))
     if grouped:
         key, value = (_share_heads(g, x, query.shape[-3]) for x in (key, value))
     if scale is None:

@@ -31,7 +31,17 @@ from exportkit.stages.prepare import modes
 from exportkit.stages.prepare.default_examples import default_example, zeros_by_default
 from exportkit.stages.prepare.ranks import Ranks
 
-_ARTIFACT_MEMBERS = ("path", "report", "manifest", "save", "reset", "devices", "methods", "hub_files")
+_ARTIFACT_MEMBERS = (
+    "path",
+    "report",
+    "manifest",
+    "save",
+    "reset",
+    "devices",
+    "methods",
+    "hub_files",
+    "generation_config",
+)
 Wanted = dict[str, tuple[str, list[Call]]]  # by the artifact's name for a method: the model's name, and the examples
 
 

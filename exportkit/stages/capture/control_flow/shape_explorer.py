@@ -70,7 +70,10 @@ class ShapeExplorer:
             self.empty_is_valid = set(self.free.may_be_empty)
             return self
         self._try_empty(tuple(self.free.may_be_empty & self.free.names.keys()))
-        for group in search.groups_of(self.free.names, [*self.free.declared, *self.variants[0].guards]):
+        groups = search.groups_of(self.free.names, [*self.free.declared, *self.variants[0].guards])
+        if search.is_costly(self._work):  # a mask is not tried empty beside its tokens
+            groups = search.alike(groups, list(map(sizes_of, self.entry.examples)))
+        for group in groups:
             if self._may_try_empty() and group[0][0] > 0 and not set(group) & self.empty_is_valid:
                 self._try_empty(group)
         return self
