@@ -158,7 +158,7 @@ def _plan(
 ) -> Callable[[Captured], Artifact]:
     """Checks the arguments before any long work, and returns what is to be done with the capture."""
     if backend == "auto":
-        from exportkit.tools.bench.run import keep_fastest, run_for_auto
+        from exportkit.tools.bench.auto import keep_fastest, run_for_auto
 
         benchmark = run_for_auto(file, precision, verify, options, interface)
         return lambda captured: keep_fastest(benchmark, _one_call(captured), file)

@@ -65,10 +65,14 @@ def _build(captured: Captured, target: Target, goal: Goal | None) -> Artifact:
     with store.staging(path, backend.recognizes) as staged:
         program = target.interface.applied(captured.on_host(staged.parent))
         precision, ranges = precision_name(target.precision), _input_ranges(captured.program, program, target.verify)
-        program, changes = apply_precision(program, lambda: captured.plan(ranges).probes, precision, backend, goal)
+        scheme = backend.int8 and dataclasses.replace(backend.int8, activations=())
+        if (key := (captured, precision, goal and (scheme, goal.caution))) not in (known := target.precisions):
+            known.clear()  # each may hold a copy of the weights
+            known[key] = apply_precision(program, lambda: captured.plan(ranges).probes, precision, backend, goal)
+        program, changes = known[key]
         files = lower(program, backend, target.options, staged)
         notes, found = [*shape_notes(program), *captured.notes, *changes, *files.notes], UNCHECKED
-        if target.verify:
+        if target.verify and not target.is_draft:
             found = cross_check(files, captured.reference(ranges), target.verify, precision, notes, goal)
         manifest = dataclasses.replace(
             found.added_to(files.manifest),
@@ -162,6 +166,9 @@ class Target:
     precision: str | Quantize | None
     verify: Verify | None
     interface: Interface
+    is_draft: bool = False  # only to be timed, so it is not checked
+    # The latest program in another precision. Targets that differ in no more than the backend may share this.
+    precisions: dict[Any, tuple[Program, list[Note]]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(

@@ -27,7 +27,11 @@ def faster_rcnn():
 
 
 def yolov8n():
-    return Function(lambda net, x: net(x)[0], ultralytics_detector()[0]), (torch.rand(2, 3, 320, 320),), [(0,)]
+    model = ultralytics_detector()[0]
+    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.weight.data.uniform_(0.2, 0.6)  # as after training; with ones, a random network is chaotic
+    model(images := torch.rand(4, 3, 320, 320))
+    return Function(lambda net, x: net(x)[0], model), (images[:2],), [(0,)]
 
 
 def unet():
@@ -40,9 +44,10 @@ def unet():
 
 
 def swin_unetr():
+    vars(torch.jit).setdefault("interface", lambda cls: cls)  # MONAI 1.6 needs it, and torch 2.16 has dropped it
     from monai.networks.nets import SwinUNETR
 
-    return Function(lambda net, x: net(x), SwinUNETR(1, 2, feature_size=12)), (torch.rand(2, 1, 64, 64, 64),), [(0,)]
+    return Function(lambda net, x: net(x), SwinUNETR(1, 2, feature_size=12)), (torch.rand(2, 1, 32, 32, 64),), [(0,)]
 
 
 def bf16_decoder():

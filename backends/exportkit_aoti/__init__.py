@@ -28,6 +28,7 @@ class AotiBackend(Backend):
     """Compiles a program into an AOTInductor package."""
 
     name = "aoti"
+    compiles = True
     suffix = ".pt2"
     options_type = AotiOptions
 

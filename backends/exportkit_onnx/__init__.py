@@ -103,7 +103,8 @@ class OnnxBackend(Backend):
             written = write_onnx(program, path, options, dialect)
             runs_on = "onnxruntime's CUDA provider, on GPUs from Ampere on"
             return Lowered(written.side_files, written.notes, "cuda", runs_on, stand_in=OnnxBackend())
-        written = write_onnx(program, path, options, Dialect(fused=bool(options.fuse)))
+        dialect = Dialect(unrounded=(torch.bfloat16,) * has_bfloat16, fused=bool(options.fuse))
+        written = write_onnx(program, path, options, dialect)
         widened = ['bfloat16 computes in float32; OnnxOptions(device="cuda") keeps it'] if has_bfloat16 else []
         return Lowered(written.side_files, written.notes + widened)
 

@@ -57,8 +57,12 @@ class Value:
             return self
         if self.const is not None and self.const.numel() <= _SMALL:
             return self.builder.constant(self.const.to(dtype))
+        if dtype == torch.float32 and self.name in self.builder.unrounded:
+            return Value(self.builder, self.builder.unrounded[self.name], dtype, self.shape)
         cast = self.builder.op("Cast", self, to=dtypes.TO_ONNX[dtype], dtype=dtype)
         cast.shape = self.shape
+        if self.dtype == torch.float32 and dtype in self.builder.dialect.unrounded and not self.builder.rounds:
+            self.builder.unrounded[cast.name] = self.name
         if self.name in self.builder.batch_transposed:
             self.builder.batch_transposed[cast.name] = True
         return cast
@@ -103,6 +107,8 @@ class Builder:
         self.result: Any = None  # what the operator being translated returns, as fake tensors
         self.unexpanded: dict[str, Value] = {}  # for a result of `expand`, its source
         self.batch_transposed: dict[str, bool] = {}  # by a value that moves dim 0 back: whether it meets a Cast
+        self.unrounded: dict[str, str] = {}  # for a value of a dtype in `Dialect.unrounded`, its float32 source
+        self.rounds = False  # the operator being translated must really round
         self.tables: set[str] = set()  # the weights that an embedding reads
         self.require: Any = None  # (condition, message): a check at run time
         self._small: dict[Any, str] = {}
@@ -127,7 +133,7 @@ class Builder:
         ):
             return dtype
         for candidate in (dtype, *dtypes.WIDER.get(dtype, ())):
-            avoided = candidate in self.dialect.widened and op_type != "Cast"
+            avoided = candidate in (*self.dialect.widened, *self.dialect.unrounded) and op_type != "Cast"
             if candidate in kernels and candidate == self.available(candidate) and not avoided:
                 return candidate
         raise NoKernel(op_type, dtype)

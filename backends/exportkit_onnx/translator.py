@@ -78,6 +78,7 @@ class Translator:
 
     def graph(self, graph: Graph, weights: Mapping[str, torch.Tensor], inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip(inputs_of(graph), inputs, strict=True))
+        rounding = () if self._rewriting else _first_roundings(graph, self.builder.dialect.unrounded)
         for node in graph.nodes:
             if node.op == "get_attr":
                 values[node] = tensor = weights[node.target]
@@ -86,7 +87,7 @@ class Translator:
             elif node.op == "call_function" and self._rewriting:
                 values[node] = self._node(node, values, weights)
             elif node.op == "call_function":
-                self.builder.prefix = plugin.module_of(node)
+                self.builder.prefix, self.builder.rounds = plugin.module_of(node), node in rounding
                 with _explained(node):
                     values[node] = self._node(node, values, weights)
                 self.shapes |= {
@@ -254,6 +255,23 @@ class Translator:
         return self._results(
             node, builder.node("Loop", [None, self.as_value(proceed), *initial], len(initial), attributes)
         )
+
+
+def _first_roundings(graph: Graph, narrow: Sequence[torch.dtype]) -> set[Node]:
+    """Where a value first takes such a dtype, as a time step does. The model has only ever seen it rounded."""
+    reached: set[Node] = set()
+    first: set[Node] = set()
+    for node in graph.nodes if narrow else ():
+        fakes = _flat(node.meta.get("val"))
+        sources = node.all_input_nodes[:1] if "type_as" in str(node.target) else node.all_input_nodes
+        if not any(isinstance(fake, torch.Tensor) for fake in fakes):
+            continue
+        if reached.intersection(sources):
+            reached.add(node)
+        elif any(getattr(fake, "dtype", None) in narrow for fake in fakes):
+            reached.add(node)
+            first.add(node)
+    return first
 
 
 def _worth_folding(node: Node, operands: Sequence[Any]) -> bool:

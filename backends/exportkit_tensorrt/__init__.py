@@ -19,6 +19,7 @@ class TensorRTBackend(Backend):
     """Builds TensorRT engines, and runs them."""
 
     name = "tensorrt"
+    compiles = True
     suffix = ".engine"
     options_type = TensorRTOptions
     precisions = ("fp32", "fp16", "bf16", "int8")

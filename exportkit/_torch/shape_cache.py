@@ -182,8 +182,11 @@ class _ShapeCache:
         made = [result.again(call, self._fake_mode) for result in results]
         if operator._schema.is_mutable:  # what torch remembers of a tensor's values ends with its version
             torch.autograd.graph.increment_version(made)
-        result = container(made) if container else made[0]
-        return proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=tracer)
+        if container:
+            return proxy_tensor.track_tensor_tree(container(made), proxy, constant=None, tracer=tracer)
+        proxy_tensor.track_tensor(made[0], proxy, constant=None, tracer=tracer)
+        proxy_tensor.set_meta(proxy, made[0])
+        return made[0]
 
 
 @contextmanager

@@ -125,6 +125,7 @@ def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list
     from torch._export.passes import replace_autocast_with_hop_pass, replace_set_grad_with_hop_pass
     from torch._library.fake_impl import FakeImplCtx
     from torch.export import Dim, _trace
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
     def unchanged(module: Any, signature: Any) -> Any:
         return module, signature
@@ -133,6 +134,7 @@ def export(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...], free: list
     with (
         size_oblivious(),
         _exporting_on_this_thread(),
+        _use_lazy_graph_module(True),  # nothing runs the graph's Python code
         # By default this older call takes a data-dependent size, such as that of NMS, to be 2 or more.
         patches.UNBACKED_SIZES.on(
             FakeImplCtx, "create_unbacked_symint", lambda self, min=0, max=None: self.new_dynamic_size(min=0, max=max)

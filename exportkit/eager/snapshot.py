@@ -7,7 +7,7 @@ import operator
 import random
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -23,6 +23,8 @@ from exportkit.extension.registry import active_adapters
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_ARRAY_BYTES = 5, 10_000, 64 << 20
 _LEAVES = (bool, int, float, str, type(None), torch.Tensor, type, ModuleType, FunctionType)
+_PLAIN, _DICTS = {bool, int, float, str, type(None)}, (dict, OrderedDict)
+_NOTHING: dict[Any, Any] = {}
 _TABLES = ("_parameters", "_buffers", "_modules")
 # Objects from these packages are machinery that other threads may be using, not a model's state.
 _FOREIGN = sys.stdlib_module_names - {"__main__", "types", "argparse"} | {
@@ -126,6 +128,8 @@ def _contents(holder: Any) -> Any:
 
 
 def _same(holder: Any, saved: Any) -> bool:
+    if saved is _NOTHING:
+        return not holder
     if isinstance(holder, dict) and not dict.__len__(holder):
         return not saved
     if len(holder) != len(saved):
@@ -156,13 +160,31 @@ def _setter(holder: Any, key: Any) -> Callable[[Any], None]:
     return assign
 
 
-@dataclass
+@dataclass(slots=True)
 class _Place:
     """Where a value is held."""
 
     path: str
     assign: Callable[[Any], None]
     is_ambient: bool
+
+
+class _Member:
+    """A place inside a container. A model has thousands, of which few are ever asked for their path."""
+
+    __slots__ = ("_holder", "_is_named", "_key", "_outer", "is_ambient")
+
+    def __init__(self, outer: Any, holder: Any, key: Any, is_named: bool) -> None:
+        self._outer, self._holder, self._key, self._is_named = outer, holder, key, is_named
+        self.is_ambient = outer.is_ambient
+
+    @property
+    def path(self) -> str:
+        return _join(self._outer.path, self._key) if self._is_named else self._outer.path
+
+    @property
+    def assign(self) -> Callable[[Any], None]:
+        return _setter(self._holder, self._key)
 
 
 class Snapshot:
@@ -214,21 +236,28 @@ class Snapshot:
         if not isinstance(value, tuple):
             self._containers.append((place, value, _contents(value)))
         for key, member in members_of(value) if len(value) <= _MAX_ITEMS else ():
-            if not isinstance(member, _LEAVES):
-                path = place.path if depth == 0 and key in _TABLES else _join(place.path, key)
-                self._remember(_Place(path, _setter(value, key), place.is_ambient), member, depth + 1)
+            if (kind := type(member)) in _PLAIN or isinstance(member, _LEAVES):
+                continue
+            inner: Any = _Member(place, value, key, depth > 0 or key not in _TABLES)
+            if kind in _DICTS and not member and depth < _MAX_DEPTH:  # as most of a module's tables are
+                if id(member) not in self._seen:
+                    self._seen.add(id(member))
+                    self._containers.append((inner, member, _NOTHING))
+            else:
+                self._remember(inner, member, depth + 1)
 
     def members(self) -> Iterator[tuple[str, Any, Any, Any]]:
         """(path, holder, key, value) for all that is held in a dict or list."""
         for place, holder, saved in self._containers:
-            if isinstance(holder, (dict, list)) and len(saved) <= _MAX_ITEMS:
+            if saved and isinstance(holder, (dict, list)) and len(saved) <= _MAX_ITEMS:
                 for key, value in members_of(saved):
                     yield _join(place.path, key), holder, key, value
 
     def values(self) -> Iterator[Any]:
         yield from (value for _, _, value in self._variables)
         for _, _, saved in self._containers:
-            yield from (value for _, value in members_of(saved)) if len(saved) <= _MAX_ITEMS else ()
+            if 0 < len(saved) <= _MAX_ITEMS:
+                yield from saved.values() if isinstance(saved, dict) else saved
 
     def holds_container(self, value: Any) -> bool:
         return id(value) in self._seen

@@ -63,6 +63,7 @@ class Backend(ABC):
     constants_follow_device: ClassVar[bool] = False  # there, tensors that `load_placed` cannot reach move all the same
     embeds_metadata: ClassVar[bool] = False  # `lower` puts the program's into the native file
     triton: ClassVar[tuple[str, str] | None] = None  # Triton's backend for the format, and its name for the file
+    compiles: ClassVar[bool] = False  # `lower` takes long, so "auto" tries it last, and only if it could win
     generates: ClassVar[bool] = False  # it follows `Program.decoding`; its runner takes a third argument, the outputs
     is_fork_safe: ClassVar[bool] = False  # `lower` starts no thread, so a batch worker may run it once before it forks
 

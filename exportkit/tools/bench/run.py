@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from exportkit._infra.console import progress
@@ -14,8 +13,8 @@ from exportkit.calls.results import flat_results
 from exportkit.captured import Captured
 from exportkit.checking import relative_error
 from exportkit.checking.accuracy import DTYPES
-from exportkit.checking.options import Quantize, Verify
-from exportkit.errors import ExportError, InputError, LowerError, brief, suggestion
+from exportkit.checking.options import INTEGER_PRECISIONS, Quantize, Verify
+from exportkit.errors import ExportError, InputError, brief, suggestion
 from exportkit.extension.backend import Backend
 from exportkit.extension.devices import Device, device_named, resolve_device, tensor_device
 from exportkit.extension.registry import find_backend, loadable_backends
@@ -37,6 +36,7 @@ class BenchmarkRun:
     options: Sequence[Any] = ()  # each goes to the backend whose type it has
     seconds: float = 1.0
     interface: Interface = dataclasses.field(default_factory=Interface)
+    _programs: dict[int, Any] = dataclasses.field(default_factory=dict)  # the search for integer layers is made once
 
     @classmethod
     def of(cls, backends: Any, precisions: Any, device: Any, verify: Verify | None, options: Any) -> BenchmarkRun:
@@ -62,84 +62,60 @@ class BenchmarkRun:
             verify = dataclasses.replace(verify, devices=[*verify.devices, place])
         return cls(chosen, list(dict.fromkeys([None, *precisions])), place, verify, options)
 
-    def run(self, captured: Captured) -> Benchmark:
+    def candidates(self) -> list[tuple[Any, Backend]]:
+        """Each precision with the backends that have it."""
+        return [(p, b) for p in self.precisions for b in self.backends if precision_name(p) in (None, *b.precisions)]
+
+    def _timed(self, captured: Captured, name: str, call: Any, **figures: Any) -> Measurement:
+        progress(f"timing {name}")
         probe, host = captured.plan().probes[0], tensor_device(self.device)
         tensors = probe.entry.placed(probe.calls[0], host)
-        batch = rows_of(tensors)
+        seconds = latency(lambda: probe.entry.call(call, tensors), host, self.seconds)
+        return Measurement(name, latency=seconds, throughput=rows_of(tensors) / seconds, **figures)
 
-        def measured(name: str, precision: str | None, call: Any, size: int, error: float | None) -> Measurement:
-            progress(f"timing {name}")
-            seconds = latency(lambda: probe.entry.call(call, tensors), host, self.seconds)
-            return Measurement(name, precision, seconds, batch / seconds, size, error)
+    def measure(
+        self, captured: Captured, backend: Backend, wished: Any, is_draft: bool = False
+    ) -> tuple[Measurement, Artifact | None]:
+        probe, precision = captured.plan().probes[0], precision_name(wished)
+        try:
+            artifact = self.export(captured, backend, wished, is_draft)
+            call = getattr(load(artifact.path, self.device), probe.entry.name)
+            got = probe.entry.call(call, probe.entry.placed(probe.calls[0], tensor_device(self.device)))
+            pairs = zip(probe.steady(flat_results(got, probe.signature.result)), probe.steady(probe.want), strict=False)
+            worst = max((relative_error.error_of(g.cpu(), w) for g, w in pairs), default=0.0)
+            size = sum(file.size for name, file in artifact.manifest.files.items() if name != artifact.manifest.probes)
+            return self._timed(captured, backend.name, call, precision=precision, size=size, error=worst), artifact
+        except ExportError as error:
+            return Measurement(backend.name, precision, problem=error.message.splitlines()[0]), None
 
+    def run(self, captured: Captured) -> Benchmark:
+        probe, host = captured.plan().probes[0], tensor_device(self.device)
+        tensors = probe.calls[0]
         try:
             with captured.view.on_device(probe.entry, host, captured.trace_result.is_stateful) as call:
                 size = sum(weight.nbytes for weight in captured.program.used_weights().values())
-                rows = [measured("eager", None, call, size, None)]
+                rows = [self._timed(captured, "eager", call, size=size)]
         except Exception as error:
             rows = [Measurement("eager", problem=f"it does not run on {self.device}: {brief(error)}")]
         fastest, best = None, float("inf")
-        for backend, wished in (
-            (b, p) for b in self.backends for p in self.precisions if precision_name(p) in (None, *b.precisions)
-        ):
-            precision = precision_name(wished)
-            try:
-                artifact = self._export(captured, backend, wished)
-                call = getattr(load(artifact.path, self.device), probe.entry.name)
-                got = probe.entry.call(call, probe.entry.placed(probe.calls[0], host))
-                results = flat_results(got, probe.signature.result)
-                pairs = zip(probe.steady(results), probe.steady(probe.want), strict=False)
-                worst = max((relative_error.error_of(g.cpu(), w) for g, w in pairs), default=0.0)
-                files = artifact.manifest.files
-                size = sum(record.size for name, record in files.items() if name != artifact.manifest.probes)
-                rows.append(row := measured(backend.name, precision, call, size, worst))
-                del call  # with it the runtime's copy of the weights
-            except ExportError as error:
-                rows.append(Measurement(backend.name, precision, problem=error.message.splitlines()[0]))
-                continue
+        for wished, backend in self.candidates():
+            row, artifact = self.measure(captured, backend, wished)
+            rows.append(row)
             if row.latency and row.latency < best:
                 fastest, best = artifact, row.latency
         inputs = ", ".join(f"{path}{list(t.shape)}" for path, t in zip(probe.entry.paths, tensors, strict=True))
         return Benchmark(str(self.device), f"{probe.entry.name}({inputs})", rows, fastest)
 
-    def _export(self, captured: Captured, backend: Backend, precision: Any) -> Artifact:
+    def export(self, captured: Captured, backend: Backend, precision: Any, is_draft: bool = False) -> Artifact:
         if self.device.type not in (*backend.device_types, *backend.own_devices()):
             raise InputError(f"it does not run on {self.device}")
         if fix := backend.missing():
             raise InputError(f"it is not usable here: {fix}")
         options = next((given for given in self.options if type(given) is backend.options_type), None)
-        artifact = build_or_recapture(
-            captured,
-            Target.of(
-                backend,
-                None,
-                options or backend.options_for(tensor_device(self.device)),
-                precision,
-                self.verify,
-                self.interface,
-            ),
-        )
-        if not any((c.device, c.status) == (str(self.device), "passed") for c in artifact.report.checks):
+        options = options or backend.options_for(tensor_device(self.device))
+        target = Target.of(backend, None, options, precision, self.verify, self.interface)
+        shared = self._programs.setdefault(id(precision), {}) if precision_name(precision) in INTEGER_PRECISIONS else {}
+        artifact = build_or_recapture(captured, dataclasses.replace(target, is_draft=is_draft, precisions=shared))
+        if not (is_draft or any((c.device, c.status) == (str(self.device), "passed") for c in artifact.report.checks)):
             raise InputError(f"it could not be checked on {self.device}")
         return artifact
-
-
-def run_for_auto(
-    path: Path | None, precision: Any, verify: Verify | None, options: Any, interface: Interface
-) -> BenchmarkRun:
-    """A suffix in `path` names a format, so only its backends compete."""
-    benchmark = BenchmarkRun.of(None, precision, None, verify, options)
-    fitting = [backend for backend in benchmark.backends if path and backend.suffix == path.suffix.lower()]
-    return dataclasses.replace(benchmark, backends=fitting or benchmark.backends, interface=interface)
-
-
-def keep_fastest(benchmark: BenchmarkRun, captured: Captured, path: Path | None) -> Artifact:
-    result = benchmark.run(captured)
-    if (artifact := result.fastest) is None:
-        raise LowerError(f"No backend gave a file that passes the cross-check.\n{result}")
-    figures = ", ".join(f"{row.label} {row.latency * 1e3:.3g} ms" for row in result.rows if row.latency)
-    artifact.report.changed.append(f"chosen as the fastest on {result.device}: {figures}")
-    target = path or artifact.path
-    if target.suffix.lower() != artifact.path.suffix:
-        target = target.with_name(target.name + artifact.path.suffix)
-    return artifact.save(target)
