@@ -1,10 +1,12 @@
 """Measures exportkit beside the stock tools, and prints the tables of docs/performance.md.
 
-Needs the `benchmark` extra and an idle machine. A rerun resumes from the results file.
+Needs the `benchmark` extra and an idle machine. A rerun resumes from the results file. The model `llama`, with 2.3 GB
+of weights, is measured only if it is named, for the table of memory.
 """
 
 import argparse
 import collections
+import compileall
 import json
 import multiprocessing
 import statistics
@@ -21,16 +23,19 @@ import torch
 
 import benchmark_models as models
 import benchmark_tables
+from benchmark_hard_models import HARD
+from library_models import Function
 
 THREADS = 2
-EXPORTS = ("stock", "legacy", "onnx", "stock+check", "onnx+check", "bare", "torchscript", "pt2")
-SCALING = ("layers4", "layers22", "layers40")
-EXAMPLES, HELD_OUT, ROUNDS = 12, 12, 30
+ONNX = ("stock", "onnx", "stock+check", "onnx+check")
+EXPORTS = (*ONNX, "legacy", "bare", "torchscript", "pt2")
+SCALING = ("layers4", "layers32")
+EXAMPLES, HELD_OUT, ROUNDS = 8, 12, 20
 
 
-def export(tool, model, example, path):
-    free = [(0,) if tensor.is_floating_point() else (0, 1) for tensor in example]
+def export(tool, model, example, free, path):
     shapes = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in free]
+    shapes = (tuple(shapes),) if isinstance(model, Function) else shapes
     name, _, checked = tool.partition("+")
     if name == "stock":
         torch.onnx.export(model, example, path, dynamic_shapes=shapes, verify=bool(checked), verbose=False)
@@ -43,7 +48,11 @@ def export(tool, model, example, path):
     else:
         import exportkit
 
-        exportkit.export(model, example, backend=name, path=path, verify=bool(checked))
+        is_default = all(
+            dims == ((0,) if x.is_floating_point() else (0, 1)) for x, dims in zip(example, free, strict=True)
+        )
+        wishes = None if is_default else [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in free]
+        exportkit.export(model, example, backend=name, path=path, dynamic_shapes=wishes, verify=bool(checked))
 
 
 def private_bytes(process):
@@ -108,50 +117,58 @@ def share_of_products(path, call):
     return times[True] / times.total()
 
 
-def export_variant(model, examples, path):
-    import exportkit
-    from exportkit_onnx import OnnxOptions
-
-    settings = {"precision": "int8"} if path.stem == "int8" else {"options": OnnxOptions(fuse=True)}
-    return exportkit.export(model, examples=examples, path=path, **settings).report.changed
-
-
-def run_files(model, calls, folder, rounds):
+def export_rounded(model, examples, path, backend):
     import exportkit
 
-    files = {name: folder / f"{name}.onnx" for name in ("onnx", "fused", "int8") if (folder / f"{name}.onnx").exists()}
+    return str(exportkit.export(model, examples=examples, backend=backend, path=path, precision="int8").path)
+
+
+def run_files(model, calls, folder, fastest, rounds):
+    """Our fp32 file and the stock one both run in plain onnxruntime. The one that `auto` chose runs through `load`."""
+    import exportkit
+
     result = {"products": share_of_products(folder / "stock.onnx", calls[0])}
-    loaded = {name: exportkit.load(path, "cpu") for name, path in files.items()}
-    timed = {name: lambda artifact=artifact: artifact(*calls[0]) for name, artifact in loaded.items()}
-    result["latency"] = interleaved(timed | {"stock": in_onnxruntime(folder / "stock.onnx", calls[0])[1]}, rounds)
-    if "int8" in loaded:
+    timed = {name: in_onnxruntime(folder / f"{name}.onnx", calls[0])[1] for name in ("stock", "onnx")}
+    if fastest:
+        artifact = exportkit.load(fastest, "cpu")
+        timed["auto"], result["winner"] = (
+            lambda: artifact(*calls[0]),
+            f"{artifact.manifest.backend} {artifact.manifest.precision or 'fp32'}",
+        )
+    result["latency"] = interleaved(timed, rounds)
+    if fastest:
         with torch.no_grad():
-            pairs = [(loaded["int8"](*call).flatten(), model(*call).flatten()) for call in calls]
+            pairs = [(artifact(*call).flatten(), model(*call).flatten()) for call in calls]
         result["cosine"] = min(torch.cosine_similarity(*pair, 0).item() for pair in pairs)
     return result
 
 
-def measure(name, repeats):
+def measure(name, repeats, patience):
     """In a new process, which builds the model and then stays as it is: each export runs in a fork of it."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a process that has used threads cannot fork
-    model, examples = models.build(name), models.inputs(name, EXAMPLES)
-    large = (weights := sum(weight.nbytes for weight in model.parameters())) > 2e9
-    tools, example = EXPORTS[:3:2] if name in SCALING else EXPORTS, models.batch_of(examples[:2])
-    runs = {tool: [] for tool in tools}
+    torch.manual_seed(0)
+    if name in HARD:
+        model, example, free = HARD[name]()
+    else:
+        model, examples = models.build(name), models.inputs(name, EXAMPLES)
+        example = models.batch_of(examples[:2])
+        free = [(0,) if tensor.is_floating_point() else (0, 1) for tensor in example]
+    is_whole = name in (*models.TUNED, *models.UNSEEN)
+    runs = {tool: [] for tool in (EXPORTS if is_whole else ["onnx"] if name in SCALING else ONNX)}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        for tool in tools * (1 if large or name in SCALING else repeats):
-            with tempfile.TemporaryDirectory() as scratch:
-                path = (folder if tool in ("stock", "onnx") else Path(scratch)) / f"{tool}.onnx"
-                runs[tool].append(forked(export, tool, model, example, path))
-        result = {"weights": weights, "exports": runs}
-        if name not in SCALING:
-            if name not in models.CONVOLUTIONAL and not large:
-                forked(export_variant, model, [example], folder / "fused.onnx")
-            result["int8"] = forked(export_variant, model, examples[: 4 if large else None], folder / "int8.onnx")
-            calls = models.inputs(name, HELD_OUT, held_out=True)
-            result |= forked(run_files, model, calls, folder, 2000 if name == "tiny" else ROUNDS)["result"]
+        for tool in list(runs) * repeats:
+            if all(runs[tool]) and sum(run["seconds"] for run in runs[tool]) < patience:
+                with tempfile.TemporaryDirectory() as scratch:
+                    path = (folder if tool in ("stock", "onnx") else Path(scratch)) / f"{tool}.onnx"
+                    runs[tool].append(forked(export, tool, model.eval(), example, free, path))
+        result = {"weights": sum(weight.nbytes for weight in model.parameters()), "exports": runs}
+        if is_whole:
+            runs["int8"] = [forked(export_rounded, model, [example], folder / "int8.onnx", "onnx")]
+            runs["auto"] = [auto := forked(export_rounded, model, examples, folder / "auto", "auto")]
+            calls, rounds = models.inputs(name, HELD_OUT, held_out=True), 2000 if name == "tiny" else ROUNDS
+            result |= forked(run_files, model, calls, folder, auto and auto["result"], rounds)["result"]
     return result
 
 
@@ -187,16 +204,23 @@ def overheads():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["overheads", *SCALING, *models.TUNED, *models.UNSEEN])
+    parser.add_argument("names", nargs="*", default=["overheads", *SCALING, *models.TUNED, *HARD, *models.UNSEEN])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--patience", type=float, default=60, help="seconds after which an export is not repeated")
     parser.add_argument("--results", type=Path, default=Path("out/benchmark.json"))
     options = parser.parse_args()
+    for package in ("exportkit", "backends", "adapters"):  # as pip does
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
     options.results.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(options.results.read_bytes()) if options.results.exists() else {}
     for name in (name for name in options.names if name not in results):
         print(f"measuring {name}", file=sys.stderr)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            task = pool.submit(overheads) if name == "overheads" else pool.submit(measure, name, options.repeats)
+            task = (
+                pool.submit(overheads)
+                if name == "overheads"
+                else pool.submit(measure, name, options.repeats, options.patience)
+            )
             results[name] = task.result()
         options.results.write_text(json.dumps(results))
     print(f"torch {torch.__version__}, {THREADS} threads")

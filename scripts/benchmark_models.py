@@ -1,7 +1,6 @@
 """The benchmark's models and inputs. Photographs are scikit-image's samples, and text is Python's own help."""
 
 import functools
-import math
 from pydoc_data.topics import topics
 
 import skimage.data
@@ -11,8 +10,8 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-TUNED = ("tiny", "resnet50", "minilm", "bert", "vit", "distilgpt2", "whisper", "llama")
-UNSEEN = ("resnet18", "roberta", "dinov2")
+TUNED = ("tiny", "resnet50", "minilm", "bert", "vit", "distilgpt2")
+UNSEEN = ("resnet18", "dinov2", "distilbert", "mpnet", "flan_t5")
 CONVOLUTIONAL = ("tiny", "resnet50", "resnet18")
 # Calibration and held-out inputs come from different photographs.
 PHOTOGRAPHS = (
@@ -22,11 +21,12 @@ PHOTOGRAPHS = (
 HUB = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     "bert": ("google-bert/bert-base-uncased", "AutoModel"),
-    "roberta": ("FacebookAI/roberta-base", "AutoModel"),
+    "distilbert": ("distilbert/distilbert-base-uncased", "AutoModel"),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "AutoModel"),
+    "flan_t5": ("google/flan-t5-small", "T5EncoderModel"),
     "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "dinov2": ("facebook/dinov2-small", "AutoModel"),
-    "whisper": ("openai/whisper-tiny", "AutoModel"),
 }
 
 
@@ -67,7 +67,6 @@ def build(name):
     elif name in HUB:
         model = getattr(transformers, HUB[name][1]).from_pretrained(HUB[name][0])
         model.config.use_cache = False
-        model = model.encoder if name == "whisper" else model
     else:
         model = timm.create_model(f"{name}.a1_in1k", pretrained=True)
     return Tensors(model).eval()
@@ -82,19 +81,6 @@ def _crop(name, index, held_out):
     crop = pixels[None, :, top : top + side, left : left + side]
     crop = F.interpolate(crop, 32 if name == "tiny" else 224, mode="bilinear", antialias=True)
     return ((crop - 0.5) / 0.5 if name == "vit" else (crop - 0.45) / 0.225,)
-
-
-def _sound():
-    """Synthetic: gliding harmonics in bursts, over noise."""
-    time = torch.arange(16000 * 20) / 16000
-    phase = 2 * math.pi * (100 + 150 * torch.rand(())) * (time + 0.02 * (time * 7 * torch.rand(())).sin())
-    voice = sum(torch.rand(()) * (k * phase).sin() / k for k in range(1, 20)) * (time * 11).sin().relu()
-    features = transformers.WhisperFeatureExtractor()
-    return (
-        features(
-            (voice / 5 + torch.randn_like(time) / 200).numpy(), sampling_rate=16000, return_tensors="pt"
-        ).input_features,
-    )
 
 
 @functools.cache
@@ -112,8 +98,6 @@ def _passage(name, index, held_out):
 def inputs(name, count, held_out=False):
     """Calls at batch 1."""
     torch.manual_seed(held_out)
-    if name == "whisper":
-        return [_sound() for _ in range(count)]
     make = _crop if name in (*CONVOLUTIONAL, "vit", "dinov2") else _passage
     return [make(name, index, held_out) for index in range(count)]
 

@@ -2,7 +2,12 @@
 
 import statistics
 
+from benchmark_hard_models import HARD
 from benchmark_models import CONVOLUTIONAL, TUNED, UNSEEN
+
+TOOLS = {"legacy": "Legacy", "stock": "Stock", "onnx": "Ours", "stock+check": "Stock, checked"}
+TOOLS |= {"onnx+check": "Ours, checked", "int8": "int8", "auto": "`auto`", "bare": "Bare", "torchscript": "TorchScript"}
+TOOLS |= {"pt2": "pt2"}
 
 
 def table(title, heads, rows):
@@ -25,55 +30,59 @@ def ratio(value, baseline):
     return value / baseline if value and baseline else None
 
 
-def by_model(title, heads, results, row_of, averaged, groups):
-    """A row for each model, then the geometric means of the columns `averaged` for each group."""
-    rows = {name: row_of(results[name]) for name in (*TUNED, *UNSEEN) if name in results}
-    lines = [[name, *row] for name, row in rows.items()]
-    for label, names in groups.items():
-        columns = [[rows[name][n] for name in names if name in rows and rows[name][n]] for n in range(len(heads))]
-        means = [statistics.geometric_mean(c) if c and n in averaged else None for n, c in enumerate(columns)]
-        lines.append([f"**{label}**", *means])
-    table(title, ["Model", *heads], lines)
+def seconds_ratio(tool, baseline):
+    return lambda result: ratio(median(result, tool), median(result, baseline))
 
 
-def onnx_row(result):
-    stock, legacy, ours, *checked = (
-        median(result, t) for t in ("stock", "legacy", "onnx", "stock+check", "onnx+check")
-    )
-    return [legacy or "fails", stock, ours, ratio(ours, stock), *checked, ratio(*checked[::-1])]
+def speed_up(file):
+    return lambda result: ratio(result["latency"]["stock"], result["latency"].get(file))
 
 
-def torch_row(result):
-    bare, script, program = (median(result, tool) for tool in ("bare", "torchscript", "pt2"))
-    return [bare, script, ratio(script, bare), program, ratio(program, bare)]
+def summary(results):
+    def cell(names, figure, worst):
+        values = [value for name in names if name in results and (value := figure(results[name]))]
+        return f"{statistics.geometric_mean(values):.2f} ({worst(values):.2f})" if values else None
+
+    def row(title, target, figure, worst=max, hard=False, without=()):
+        groups = TUNED, HARD if hard else (), UNSEEN
+        return [title, target, *(cell([n for n in group if n not in without], figure, worst) for group in groups)]
+
+    rows = [
+        row("ONNX, unchecked", "0.25 (0.5)", seconds_ratio("onnx", "stock"), hard=True),
+        row("ONNX, default", "0.4 (1.0)", seconds_ratio("onnx+check", "stock+check"), hard=True),
+        row("TorchScript, unchecked", "1.0", seconds_ratio("torchscript", "bare")),
+        row("pt2, unchecked", "1.0", seconds_ratio("pt2", "bare")),
+        row("fp32 speed-up, transformers", "1.15 (1.0)", speed_up("onnx"), min, without=CONVOLUTIONAL),
+        row("fp32 speed-up, all", "(1.0)", speed_up("onnx"), min),
+        row("`auto` with int8, speed-up", "1.8", speed_up("auto"), min),
+        row("int8 export", "1.5", seconds_ratio("int8", "onnx+check")),
+    ]
+    if {"layers4", "layers32"} <= results.keys():
+        few, many = (median(results[name], "onnx") for name in ("layers4", "layers32"))
+        rows.append(["32 layers beside 4", "3", f"{many / few:.2f}: {many:.1f} s and {few:.1f} s", None, None])
+    table("Geometric means (and the worst)", ["Measure", "Target", "Tuned", "Hard", "Unseen"], rows)
+
+
+def export_row(result):
+    return [(median(result, tool) or "fails") if tool in result["exports"] else None for tool in TOOLS]
 
 
 def latency_row(result):
-    times = result["latency"]
-    gains = [ratio(times["stock"], times.get(name)) for name in ("onnx", "fused", "int8")]
-    int8 = [f"{result['cosine']:.4f}", result["int8"]["seconds"]] if result["int8"] else ["refused", None]
-    return [times["stock"] * 1e3, f"{result['products']:.0%}", *gains, *int8]
+    gains = [speed_up(file)(result) for file in ("onnx", "auto")]
+    winner = [result["winner"], f"{result['cosine']:.4f}"] if "winner" in result else ["refused", None]
+    return [result["latency"]["stock"] * 1e3, f"{result['products']:.0%}", *gains, *winner]
 
 
 def show(results):
-    groups = {"Mean, tuned": TUNED, "Mean, unseen": UNSEEN}
-    heads = ["Legacy", "Stock", "Ours", "Ratio", "Stock, checked", "Ours, checked", "Ratio"]
-    by_model("Export to ONNX (s)", heads, results, onnx_row, (3, 6), groups)
-    heads = ["Bare", "TorchScript", "Ratio", "pt2", "Ratio"]
-    by_model("Export to TorchScript and pt2 (s)", heads, results, torch_row, (2, 4), groups)
-    heads = ["Stock (ms)", "In products", "fp32", "fp32, fused", "int8", "Lowest cosine", "int8 export (s)"]
-    groups |= {"Mean, transformers": [name for name in (*TUNED, *UNSEEN) if name not in CONVOLUTIONAL]}
-    by_model("Speed-up over the stock file", heads, results, latency_row, (2, 3, 4), groups)
+    summary(results)
+    named = {name: results[name] for name in (*TUNED, *HARD, *UNSEEN) if name in results}
+    table("Export (s)", ["Model", *TOOLS.values()], [[name, *export_row(result)] for name, result in named.items()])
+    heads = ["Model", "Stock (ms)", "In products", "fp32", "`auto`", "Its choice", "Lowest cosine"]
+    table("Speed-up over the stock file", heads, [[n, *latency_row(r)] for n, r in named.items() if "latency" in r])
     if large := results.get("llama"):
         shares = [ratio(median(large, tool, "memory"), large["weights"]) for tool in large["exports"]]
-        table(
-            f"Extra peak memory, in units of {large['weights'] / 1e9:.2f} GB of weights",
-            list(large["exports"]),
-            [shares],
-        )
-    if depths := {name: result for name, result in results.items() if name.startswith("layers")}:
-        rows = [[name.removeprefix("layers"), median(r, "stock"), median(r, "onnx")] for name, r in depths.items()]
-        table("Export by depth (s)", ["Layers", "Stock", "Ours"], rows)
+        title = f"Extra peak memory, in units of {large['weights'] / 1e9:.2f} GB of weights"
+        table(title, list(large["exports"]), [shares])
     if times := results.get("overheads"):
         rows = [[f"`{name}`", f"{t * 1e6:.0f} µs" if t < 1e-3 else f"{t:.2f} s"] for name, t in times.items()]
         table("Overheads", ["Call", "Time"], rows)
