@@ -250,8 +250,8 @@ class Snapshot:
         """(path, holder, key, value) for all that is held in a dict or list."""
         for place, holder, saved in self._containers:
             if saved and isinstance(holder, (dict, list)) and len(saved) <= _MAX_ITEMS:
-                for key, value in members_of(saved):
-                    yield _join(place.path, key), holder, key, value
+                path = place.path
+                yield from ((_join(path, key), holder, key, value) for key, value in members_of(saved))
 
     def values(self) -> Iterator[Any]:
         yield from (value for _, _, value in self._variables)
