@@ -6,7 +6,7 @@ import torch
 
 import exportkit
 import exportkit.tools.bench.run
-from exportkit.tools.bench import timing
+from exportkit.tools.bench import auto, timing
 from exportkit_onnx import OnnxBackend, OnnxOptions, registry
 from support import BACKENDS, Net, assert_same, mlp, rows
 
@@ -55,7 +55,22 @@ def test_auto_passes_over_a_slow_backend(monkeypatch, tmp_path):
     assert exportkit.export(model, x, backend="auto", path=tmp_path / "m.onnx").manifest.backend == "onnx"
 
 
+def test_auto_builds_no_file_for_torch_once_its_products_are_outrun(monkeypatch):
+    monkeypatch.setattr(auto, "_seconds_in_products", lambda captured: 60)
+    chosen = exportkit.export(mlp(), *rows(2), backend="auto").report.changed[-1]
+    assert "onnx" in chosen and "pt2" not in chosen and "torchscript" not in chosen
+
+
+@pytest.mark.parametrize("is_fast", [False, True])
+def test_auto_tries_wider_precisions_that_are_fast_here(is_fast, monkeypatch, tmp_path):
+    monkeypatch.setattr(auto, "_is_faster_than_float32", lambda precision, device: is_fast)
+    artifact = exportkit.export(mlp(), *rows(16), backend="auto", precision="int8", path=tmp_path / "m.onnx")
+    chosen = artifact.report.changed[-1]
+    assert "onnx int8" in chosen and ("onnx fp16" in chosen) == is_fast
+
+
 def test_auto_passes_over_a_wrong_backend(monkeypatch, tmp_path):
+    monkeypatch.setattr(auto, "_seconds_in_products", lambda captured: 60)
     exportkit.export(mlp(), *rows(2))
     monkeypatch.setitem(registry.EMITTERS, "tanh", lambda g, x: x)
     artifact = exportkit.export(mlp(), *rows(2), backend="auto")

@@ -68,40 +68,45 @@ class _Race:
         self._device = tensor_device(benchmark.device)
         self._floor = functools.cache(lambda: _BEST_CASE * _seconds_in_products(captured))
         self.rows: list[Measurement] = []
-        self._timed: list[tuple[float, Backend, Any, Artifact | None]] = []
+        self._timed: list[tuple[Measurement, Backend, Any, Artifact | None]] = []
 
-    def _why_hopeless(self, backend: Backend, precision: Any) -> str | None:
-        if (name := precision_name(precision)) in ("fp16", "bf16") and precision is not self._benchmark.precisions[1]:
-            return None if _is_faster_than_float32(name, self._device) else f"{name} is slow on this device"
-        best = min((seconds for seconds, *_ in self._timed), default=math.inf)
-        on_torch = (backend.runs_on_torch or backend.compiles) and name is None and self._device.type == "cpu"
-        return "torch's products alone take longer" if on_torch and best < self._floor() else None
+    def _is_outrun(self, backend: Backend, precision: Any) -> bool:
+        """Whether a draft takes less time than torch's products alone."""
+        on_torch = (backend.runs_on_torch or backend.compiles) and precision is None and self._device.type == "cpu"
+        return on_torch and any((row.latency or math.inf) < self._floor() for row, *_ in self._timed)
 
-    def time(self, backend: Backend, precision: Any) -> None:
-        if reason := self._why_hopeless(backend, precision):
-            self.rows.append(Measurement(backend.name, precision_name(precision), problem=reason))
+    def _time(self, backend: Backend, precision: Any) -> None:
+        name, is_asked_for = precision_name(precision), precision in self._benchmark.precisions[:2]
+        if name in ("fp16", "bf16") and not is_asked_for and not _is_faster_than_float32(name, self._device):
+            self.rows.append(Measurement(backend.name, name, problem=f"{name} is slow on this device"))
             return
         row, artifact = self._benchmark.measure(self._captured, backend, precision, is_draft=not backend.compiles)
         self.rows.append(row)
         if row.latency:
-            self._timed.append((row.latency, backend, precision, artifact if backend.compiles else None))
+            self._timed.append((row, backend, precision, artifact if backend.compiles else None))
 
-    def fastest_that_passes(self) -> Artifact | None:
-        for seconds, backend, precision, checked in sorted(self._timed, key=lambda entry: entry[0]):
+    def winner(self) -> Artifact | None:
+        """A candidate that is outrun waits, since the faster draft may fail its check."""
+        waiting = sorted(self._benchmark.candidates(), key=lambda c: (c[1].compiles, c[1].runs_on_torch))
+        while True:
+            for precision, backend in list(waiting):
+                if not self._is_outrun(backend, precision):
+                    waiting.remove((precision, backend))
+                    self._time(backend, precision)
+            if not self._timed:
+                return None
+            self._timed.sort(key=lambda entry: entry[0].latency or math.inf)
+            row, backend, precision, checked = self._timed.pop(0)
             try:
                 return checked or self._benchmark.export(self._captured, backend, precision)
             except ExportError as error:
-                place = [row.latency for row in self.rows].index(seconds)
                 problem = error.message.splitlines()[0]
-                self.rows[place] = Measurement(backend.name, precision_name(precision), problem=problem)
-        return None
+                self.rows[self.rows.index(row)] = Measurement(backend.name, row.precision, problem=problem)
 
 
 def keep_fastest(benchmark: BenchmarkRun, captured: Captured, path: Path | None) -> Artifact:
     race = _Race(benchmark, captured)
-    for precision, backend in sorted(benchmark.candidates(), key=lambda c: (c[1].compiles, c[1].runs_on_torch)):
-        race.time(backend, precision)
-    if (artifact := race.fastest_that_passes()) is None:
+    if (artifact := race.winner()) is None:
         problems = "".join(f"\n  {row.label}: {row.problem}" for row in race.rows)
         raise LowerError(f"No backend gave a file that passes the cross-check.{problems}")
     figures = ", ".join(f"{row.label} {row.latency * 1e3:.3g} ms" for row in race.rows if row.latency)
