@@ -193,7 +193,8 @@ def spectral_gate():
 def scripted_backbone():
     import torchvision
 
-    return nn.Sequential(torch.jit.script(torchvision.models.shufflenet_v2_x0_5().eval()), nn.Softmax(-1)), pictures()
+    body = torch.jit._script.script(torchvision.models.shufflenet_v2_x0_5().eval())
+    return nn.Sequential(body, nn.Softmax(-1)), pictures()
 
 
 MODELS = {

@@ -16,6 +16,7 @@ from exportkit import plugin
 from exportkit.checking.compare import compare
 from exportkit.checking.segments import has_near_ties
 from exportkit.extension.registry import find_backend
+from exportkit.shapes import search
 from exportkit.testing import assert_exports
 from exportkit_onnx import OnnxBackend
 from support import BACKENDS, Net, assert_same, mlp, rows, sequences
@@ -374,3 +375,17 @@ def test_arithmetic_on_sizes_is_no_near_tie():
 
     program, x = exportkit.capture(Net(forward), *rows(4)).program, torch.randn(4, 6)
     assert not has_near_ties(program, "forward", [x], [x * 4])
+
+
+@pytest.mark.parametrize("is_wrong", [lambda x: x.shape[1] > 80, lambda x: x.shape[1] == 1, lambda x: len(x) > 2])
+def test_costly_model_gets_short_probes_and_still_one_beyond_its_example(is_wrong, monkeypatch):
+    monkeypatch.setattr(search, "_COSTLY_WORK", 0)
+    model, settings = Block(), {"dynamic_shapes": [{0: "batch", 1: "length"}]}
+    lengths = [
+        probe.calls[0][0].shape[1]
+        for probe in exportkit.capture(model, torch.randn(2, 80, 6), **settings).plan().probes
+    ]
+    assert sum(length >= 80 for length in lengths) == 2 < len(lengths)
+    backend = tampered(lambda outputs, inputs: [outputs[0] + is_wrong(inputs[0])])
+    with pytest.raises(exportkit.VerifyError):
+        exportkit.export(model, torch.randn(2, 80, 6), backend=backend, **settings)

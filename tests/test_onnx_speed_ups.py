@@ -51,3 +51,28 @@ def test_guard_does_not_copy_a_large_result(tmp_path):
     assert_same(natively(path)(x := torch.randn(4, 2, 6)), model(x))
     with pytest.raises(Exception, match="valid only for batch <= 4"):
         natively(path)(torch.randn(5, 2, 6))
+
+
+def operators(artifact):
+    return [node.op_type for node in onnx.load(artifact.path).graph.node]
+
+
+@pytest.mark.parametrize("scale", [torch.rand(6), torch.rand(()), torch.rand(1, 1, 6)], ids=["vector", "one", "3-d"])
+def test_rms_norm_takes_the_fused_form_only_with_a_vector_of_weights(scale):
+    model = Net(lambda s, x: s.scale * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)), scale=scale)
+    (artifact,) = check(model, sequences((2, 5), (3, 4)), sequences((1, 1), (4, 9)), backends=["onnx"])
+    assert ("Reciprocal" not in operators(artifact)) == (scale.ndim == 1)
+
+
+def test_tied_table_is_stored_once():
+    model = nn.Sequential(nn.Embedding(4096, 8), nn.Linear(8, 4096))
+    model[1].weight = model[0].weight
+    calls = [(torch.randint(4096, size),) for size in ((2, 5), (3, 4), (1, 1))]
+    (artifact,) = check(model, calls[:2], calls, backends=["onnx"])
+    assert artifact.path.stat().st_size < 1.2 * sum(weight.nbytes for weight in model.parameters())
+
+
+def test_bfloat16_is_rounded_where_it_begins_and_not_between_steps():
+    model = Net(lambda s, x: (x.bfloat16().sin() * s.scale).tanh().exp().float(), scale=torch.full([6], 3).bfloat16())
+    artifact, x = exportkit.export(model, torch.randn(2, 6)), torch.rand(9, 6) * 1000
+    assert_same(artifact(x), (x.bfloat16().float().sin() * 3).tanh().exp())
