@@ -79,6 +79,11 @@ def test_auto_passes_over_a_wrong_backend(monkeypatch, tmp_path):
         exportkit.export(mlp(), *rows(2), backend="auto", path=tmp_path / "m.onnx")
 
 
+def test_auto_takes_one_precision():
+    with pytest.raises(exportkit.InputError, match="is not a precision"):
+        exportkit.export(mlp(), *rows(2), backend="auto", precision=["int8", "fp16"])
+
+
 def test_auto_never_overwrites_a_file_that_was_not_named(tmp_path):
     for suffix in (".onnx", ".pt", ".pt2"):
         (tmp_path / f"m{suffix}").write_text("a checkpoint")

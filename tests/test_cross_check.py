@@ -377,15 +377,20 @@ def test_arithmetic_on_sizes_is_no_near_tie():
     assert not has_near_ties(program, "forward", [x], [x * 4])
 
 
-@pytest.mark.parametrize("is_wrong", [lambda x: x.shape[1] > 80, lambda x: x.shape[1] == 1, lambda x: len(x) > 2])
-def test_costly_model_gets_short_probes_and_still_one_beyond_its_example(is_wrong, monkeypatch):
+WRONG_ONLY = {
+    "at length 1": lambda x, mask: x.shape[1] == 1,
+    "for more rows": lambda x, mask: len(x) > 8,
+    "late in a later row": lambda x, mask: x[1:, 80:].numel() > 0,
+    "for late padding": lambda x, mask: not mask[:, 60:].all(),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_ONLY)
+def test_short_probes_of_a_costly_model_still_reach_beyond_its_example(name, monkeypatch):
     monkeypatch.setattr(search, "_COSTLY_WORK", 0)
-    model, settings = Block(), {"dynamic_shapes": [{0: "batch", 1: "length"}]}
-    lengths = [
-        probe.calls[0][0].shape[1]
-        for probe in exportkit.capture(model, torch.randn(2, 80, 6), **settings).plan().probes
-    ]
+    model, example = Net(lambda s, x, mask: s.a(x) * mask[..., None]), (torch.randn(8, 80, 6), torch.ones(8, 80).bool())
+    captured = exportkit.capture(model, example, dynamic_shapes=[{0: "batch", 1: "length"}] * 2)
+    lengths = [probe.calls[0][0].shape[1] for probe in captured.plan().probes]
     assert sum(length >= 80 for length in lengths) == 2 < len(lengths)
-    backend = tampered(lambda outputs, inputs: [outputs[0] + is_wrong(inputs[0])])
     with pytest.raises(exportkit.VerifyError):
-        exportkit.export(model, torch.randn(2, 80, 6), backend=backend, **settings)
+        exportkit.export(captured, backend=tampered(lambda outputs, inputs: [outputs[0] + WRONG_ONLY[name](*inputs)]))

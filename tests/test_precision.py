@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import exportkit
-from support import Net, convnet, mlp, rows
+from support import Net, assert_same, convnet, mlp, rows
 
 CASES = [(backend, precision) for backend in ("onnx", "torchscript", "pt2") for precision in ("fp16", "bf16")]
 CASES.remove(("onnx", "bf16"))
@@ -86,3 +86,19 @@ def test_stored_probes_of_a_half_model_allow_another_order_of_sums(dtype):
     with InTwoHalves():
         report = exportkit.verify(artifact.path)
     assert summed and report.status == "passed" and max(check.error for check in report.checks) > 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 1000).float().sin(),
+        lambda x: (x.new_ones(6, dtype=torch.float32) * 999).to(x.dtype).sin() + x,
+        lambda x: (x + 192) - 192,
+        lambda x: ((y := x.float() * 77) - y.bfloat16().float()) * 9,
+    ],
+    ids=["time step", "cast", "to integers", "remainder"],
+)
+def test_bfloat16_is_rounded_where_eager_rounds(function):
+    model = Net(lambda s, x: function(x) * s.scale, scale=torch.ones(6)).bfloat16()
+    artifact, x = exportkit.export(model, torch.rand(2, 6).bfloat16()), torch.rand(9, 6).bfloat16()
+    assert_same(artifact(x), model(x), 0.02)

@@ -19,6 +19,7 @@ from exportkit.plugin import (
     inputs_of,
     outputs_of,
     quantized_weight,
+    rounded_in_vain,
 )
 from exportkit_onnx import dtypes, opsets
 from exportkit_onnx.block_weights import round_weights
@@ -115,6 +116,7 @@ def build_model(
             weights[f"{node.target}/weight"], node.target = weights[str(node.target)], f"{node.target}/weight"
     lookups = (node.args[0] for node in program.nodes() if node.target is torch.ops.aten.embedding.default)
     builder.tables = set() if program.int8 else {str(table.target) for table in lookups if table.op == "get_attr"}
+    translator.unrounded = rounded_in_vain(method.graph) if dialect.unrounded else set()
     translator.guards.first_only = program.decoding is not None
     translator.finish(translator.graph(method.graph, weights, inputs), [port.name for port in signature.outputs])
 

@@ -43,7 +43,7 @@ class Dialect:
 
     without_float64: bool = False  # arithmetic on sizes then uses float32, in plain sight of the cross-check
     widened: tuple[Any, ...] = ()  # dtypes that it can take and return, but not compute in
-    unrounded: tuple[Any, ...] = ()  # likewise, and values that stay among them are not rounded from step to step
+    unrounded: tuple[Any, ...] = ()  # likewise, and steps whose rounding cannot matter are not rounded
     native: tuple[Any, ...] = ()  # dtypes that it has kernels for although onnxruntime's CPU provider does not
     without_native: tuple[str, ...] = ()  # operators that are exceptions to that
     signed_weights: bool = False  # a model's own int8 weights must stay so

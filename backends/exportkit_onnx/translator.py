@@ -52,6 +52,7 @@ class Translator:
     def __init__(self, options: OnnxOptions, dialect: Dialect, opset: int) -> None:
         self.builder, self.options = Builder(dialect, opset), options
         self.shapes: dict[str, Value] = {}  # the values of the captured nodes, for annotations
+        self.unrounded: set[Node] = set()
         self.int8 = Int8Marks()
         self.guards = Guards(self.builder, self.int8.ranges)
         self.builder.require = functools.partial(self.guards.require, is_on_sizes=False)
@@ -78,7 +79,6 @@ class Translator:
 
     def graph(self, graph: Graph, weights: Mapping[str, torch.Tensor], inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip(inputs_of(graph), inputs, strict=True))
-        rounding = () if self._rewriting else _first_roundings(graph, self.builder.dialect.unrounded)
         for node in graph.nodes:
             if node.op == "get_attr":
                 values[node] = tensor = weights[node.target]
@@ -87,7 +87,7 @@ class Translator:
             elif node.op == "call_function" and self._rewriting:
                 values[node] = self._node(node, values, weights)
             elif node.op == "call_function":
-                self.builder.prefix, self.builder.rounds = plugin.module_of(node), node in rounding
+                self.builder.prefix, self.builder.rounds = plugin.module_of(node), node not in self.unrounded
                 with _explained(node):
                     values[node] = self._node(node, values, weights)
                 self.shapes |= {
@@ -255,23 +255,6 @@ class Translator:
         return self._results(
             node, builder.node("Loop", [None, self.as_value(proceed), *initial], len(initial), attributes)
         )
-
-
-def _first_roundings(graph: Graph, narrow: Sequence[torch.dtype]) -> set[Node]:
-    """Where a value first takes such a dtype, as a time step does. The model has only ever seen it rounded."""
-    reached: set[Node] = set()
-    first: set[Node] = set()
-    for node in graph.nodes if narrow else ():
-        fakes = _flat(node.meta.get("val"))
-        sources = node.all_input_nodes[:1] if "type_as" in str(node.target) else node.all_input_nodes
-        if not any(isinstance(fake, torch.Tensor) for fake in fakes):
-            continue
-        if reached.intersection(sources):
-            reached.add(node)
-        elif any(getattr(fake, "dtype", None) in narrow for fake in fakes):
-            reached.add(node)
-            first.add(node)
-    return first
 
 
 def _worth_folding(node: Node, operands: Sequence[Any]) -> bool:

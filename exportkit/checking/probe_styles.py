@@ -9,18 +9,9 @@ from exportkit import _torch
 from exportkit.checking.input_generator import Style
 from exportkit.graph.edit import ASSERTIONS, arguments, aten, reached_by_inputs
 from exportkit.graph.program import branch, graphs_in, inputs_of, loop
+from exportkit.graph.smooth import is_smooth
 
 MASKED_ROW = "a fully masked row"
-# Smooth or piecewise linear in their inputs, or mere data movement: typical and large values say all there is.
-_PLAIN = set(
-    """
-    conv1d conv2d conv3d convolution linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm add
-    sub mul neg relu relu6 hardtanh gelu silu sigmoid tanh hardswish hardsigmoid leaky_relu elu softmax log_softmax
-    mean sum max_pool2d avg_pool2d adaptive_avg_pool2d reshape reshape_as flatten unflatten permute transpose t
-    squeeze unsqueeze expand expand_as slice select split chunk unbind split_with_sizes cat stack contiguous clone
-    sym_size pad
-    """.split()
-)
 _INDEXED = {aten.embedding: ("weight", "indices"), aten.gather: ("self", "index"), aten.index_select: ("self", "index")}
 _INDEXED |= dict.fromkeys([aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add], ("self", "index"))
 _INDEXED |= {aten.index_copy: ("self", "index"), aten.embedding_bag: ("weight", "indices")}
@@ -36,11 +27,7 @@ def value_styles(graph: Graph, has_masks: bool) -> list[Style]:
             styles += ["high", "low", "small", "zeros"]  # both sides of tests; full and empty selections
         if getattr(value, "dtype", None) == torch.float16:
             styles.append("extremes")
-        if family is None or family.__name__ in _PLAIN or family is aten.embedding:
-            continue
-        if family is aten.scaled_dot_product_attention or (family is aten.to and value.is_floating_point()):
-            continue
-        if family is aten.div and node.kwargs.get("rounding_mode") is None and not isinstance(node.args[1], Node):
+        if family is None or is_smooth(node):  # typical and large values say all there is
             continue
         indexes = any(word in family.__name__ for word in ("index", "scatter", "gather", "unique", "bincount", "take"))
         styles += ["repeats", "extremes"] if indexes else ["steps", "zeros"]

@@ -83,6 +83,7 @@ class _Planner:
         # Where a run is costly, a probe that tries one thing keeps the other lengths short.
         self.is_costly = search.is_costly(self.work)
         self.base = search.shortened(self.start, self.together, valid.allow) if self.is_costly else self.start
+        self.batches = [group for group in self.together if group[0][1] == 0]
         self.seeds = itertools.count(1)
         self.seen: set[Any] = set()
 
@@ -126,7 +127,9 @@ class _Planner:
         if fall_back:
             yield [search.resized(self.example, sizes) for sizes in sequence], False
 
-    def at(self, sizes: conditions.Sizes, style: Style = "typical", out_of_distribution: bool = False) -> None:
+    def at(self, sizes: conditions.Sizes, style: Style = "typical", out_of_distribution: bool = False) -> bool:
+        """Whether that has added a probe."""
+        before = len(self.plan.probes)
         if (key := (*sizes.values(), style)) not in self.seen:
             self.seen.add(key)
             name = "; ".join(filter(None, [_STYLE_NAMES.get(style), self.label(sizes)])) or "other values"
@@ -139,6 +142,7 @@ class _Planner:
                 out_of_distribution=out_of_distribution,
                 has_unit_dim=has_unit_dim,
             )
+        return len(self.plan.probes) > before
 
     def nearest(self, sizes: conditions.Sizes, group: search.Group, wishes: Iterable[int]) -> dict[Axis, int]:
         """`sizes` with the group at the first wish that is valid, if any is."""
@@ -165,7 +169,7 @@ class _Planner:
             if conditions.equal_axes(guard) or (conditions.is_zero_one_guard(guard) and guard in self.valid.common):
                 continue
             for group in (group for group in self.together if conditions.axes_in(guard) & set(group)):
-                base = self.single(self.start) if group[0][1] else self.base
+                base = self.at_batch(1, self.start) if group[0][1] else self.base
                 sizes = sorted(search.candidates(self.start[group[0]], [guard]))
                 sides = [conditions.holds(guard, {**base, **dict.fromkeys(group, size)}) for size in sizes]
                 edges = [
@@ -178,10 +182,8 @@ class _Planner:
                     if search.affordable(trial, self.start):
                         yield trial
 
-    def single(self, sizes: dict[Axis, int]) -> dict[Axis, int]:
-        """At batch 1."""
-        batches = [group for group in self.together if group[0][1] == 0]
-        return functools.reduce(lambda so_far, group: self.nearest(so_far, group, [1]), batches, sizes)
+    def at_batch(self, rows: int, sizes: dict[Axis, int]) -> dict[Axis, int]:
+        return functools.reduce(lambda so_far, group: self.nearest(so_far, group, [rows]), self.batches, sizes)
 
     def run(self, is_stateful: bool) -> None:
         for number, example in enumerate(self.entry.examples, 1):
@@ -190,8 +192,8 @@ class _Planner:
             if len(self.plan.probes) == before:
                 self.view.check_runs(self.entry, example)
         base, graph = self.base, self.method.graph
-        odd, cheap = self.odd(1, base), self.single(base)
-        larger = self.odd(6, self.single(self.start), batch_too=False) if self.is_costly else self.odd(6, self.start)
+        odd, cheap = self.odd(1, base), self.at_batch(1, base)
+        larger = self.odd(6, self.at_batch(2, self.start) if self.is_costly else self.start, not self.is_costly)
         self.at(odd)
         self.at(cheap, "large", out_of_distribution=True)
         masks = any(is_mask(t) and (index or t.dtype == torch.bool) for index, t in enumerate(self.example))
@@ -208,7 +210,12 @@ class _Planner:
             if self.valid.bounds(self.valid.names[group[0]])[0] == 0:  # as a cache before the first token
                 self.at(self.nearest(base, group, [0]))
         if len(self.together) > 1 or base != self.start:
-            self.at(larger)
+            if self.is_costly and "padded" in styles and self.at(larger, "padded"):  # one long run serves both ends
+                styles.remove("padded")
+            else:
+                self.at(larger)
+            if self.is_costly and any(odd[group[0]] <= base[group[0]] for group in self.batches):
+                self.at(self.odd(6, base))
         if len(self.groups) > len(self.together):  # and once apart, if the model takes that
             apart = self.nearest(base, self.groups[-1], [base[self.groups[-1][0]] + 1])
             self.add(self.label(apart), self.options([apart], "typical", False), must_run=False)

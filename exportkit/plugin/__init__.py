@@ -47,6 +47,7 @@ from exportkit.graph.program import (
 )
 from exportkit.graph.quantization import Int8Scheme
 from exportkit.graph.rows import allow_empty_batch
+from exportkit.graph.smooth import rounded_in_vain
 from exportkit.graph.subprograms import first_failing
 from exportkit.graph.to_exported import owned_weights
 from exportkit.shapes.conditions import axes_in
@@ -120,6 +121,7 @@ __all__ = [
     "resolve_device",
     "restore_in_place",
     "retyped",
+    "rounded_in_vain",
     "run_fake",
     "save_archive",
     "schema",

@@ -35,7 +35,7 @@ def run_for_auto(
     path: Path | None, precision: Any, verify: Verify | None, options: Any, interface: Interface
 ) -> BenchmarkRun:
     """A suffix in `path` names a format, so only its backends compete."""
-    benchmark = BenchmarkRun.of(None, precision, None, verify, options)
+    benchmark = BenchmarkRun.of(None, [precision], None, verify, options)
     benchmark.precisions += _MORE_BITS.get(precision_name(precision), ())
     fitting = [backend for backend in benchmark.backends if path and backend.suffix == path.suffix.lower()]
     return dataclasses.replace(benchmark, backends=fitting or benchmark.backends, interface=interface, seconds=_SECONDS)
