@@ -167,6 +167,7 @@ def measure(name, repeats, patience):
         if is_whole:
             runs["int8"] = [forked(export_rounded, model, [example], folder / "int8.onnx", "onnx")]
             runs["auto"] = [auto := forked(export_rounded, model, examples, folder / "auto", "auto")]
+        if is_whole and all(runs["stock"]):
             calls, rounds = models.inputs(name, HELD_OUT, held_out=True), 2000 if name == "tiny" else ROUNDS
             result |= forked(run_files, model, calls, folder, auto and auto["result"], rounds)["result"]
     return result
