@@ -35,7 +35,7 @@ def seconds_ratio(tool, baseline):
 
 
 def speed_up(file):
-    return lambda result: ratio(result["latency"]["stock"], result["latency"].get(file))
+    return lambda result: (times := result.get("latency")) and ratio(times["stock"], times.get(file))
 
 
 def summary(results):
