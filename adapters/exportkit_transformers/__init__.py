@@ -47,8 +47,9 @@ class TransformersAdapter(Adapter):
         return architecture.from_config(config) if architecture is transformers.AutoModel else architecture(config)
 
     def hub_files(self, model: Any) -> Callable[[Path], object] | None:
-        if not isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
-            return None  # without that import, which takes over a second
+        models = sys.modules.get("transformers.modeling_utils")  # importing it takes over a second
+        if models is None or not isinstance(model, models.PreTrainedModel):
+            return None
         configs = [model.config, *([model.generation_config] if model.can_generate() else [])]
         return functools.partial(hub.write_files, copy.deepcopy(configs), type(model).__name__, model.main_input_name)
 
