@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,6 +42,13 @@ def smallest_model(opset: int = USUAL) -> bytes:
     return parser.parse_model(header + "g (float x) => (float y) { y = Neg(x) }").SerializeToString()
 
 
+@functools.cache
+def _load_cuda_libraries() -> None:
+    """torch loads only those that it needs itself, and from 2.16 on cuRAND is not one."""
+    if sys.platform == "linux":
+        onnxruntime.preload_dlls(cudnn=False)
+
+
 def open_session(
     model: Path | bytes, device: torch.device, options: onnxruntime.SessionOptions | None = None
 ) -> onnxruntime.InferenceSession:
@@ -47,6 +56,7 @@ def open_session(
         raise ArtifactError(f"An ONNX file runs on cpu or cuda, not on {device}.")
     providers: list[object] = ["CPUExecutionProvider"]
     if device.type == "cuda":
+        _load_cuda_libraries()
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0}))
     session = onnxruntime.InferenceSession(model, options or session_options(), providers, enable_fallback=0)
     if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
