@@ -275,3 +275,10 @@ ACTIVATIONS = Instantiating(relu=nn.ReLU)
 def test_table_that_builds_its_values_is_left_as_it_was():
     exportkit.export(Net(lambda s, x: ACTIVATIONS["relu"](x)), *rows(2))
     assert list(ACTIVATIONS.values()) == [nn.ReLU]
+
+
+def test_branch_on_two_batches_is_captured_however_costly_its_other_side(monkeypatch):
+    monkeypatch.setattr("exportkit.shapes.search._LITTLE_WORK", 0)
+    model = Net(lambda s, x, y: s.a(x).sum(0) + (y.sum(0) if y.shape[0] > 50 * x.shape[0] else y.mean(0)))
+    artifact = exportkit.export(model, (torch.randn(2, 6), torch.randn(3, 6)), dynamic_shapes=[{0: "a"}, {0: "b"}])
+    assert_same(artifact(*(far := (torch.randn(2, 6), torch.randn(200, 6)))), model(*far))

@@ -242,7 +242,8 @@ class ShapeExplorer:
             trials = [
                 sizes for sizes in itertools.islice(beyond, 40) if not any(r.covers(sizes) for r in self.variants)
             ]
-            if len(involved) > 1 and not any(dim for _, dim in involved):  # batches that are far apart are of no use
+            if guard not in variant.asked and len(involved) > 1 and not any(dim for _, dim in involved):
+                # An operator's guard that only batches far apart would break is not worth a trace.
                 trials = [sizes for sizes in trials if self.is_cheap(sizes)]
             trials.sort(key=lambda sizes: sum(not conditions.holds(other, sizes) for other in guards))
             if trials and not self._may_accept(trials[0]):
