@@ -76,7 +76,8 @@ class Plan:
             raise ArtifactError(f"{old} is yours or was edited; it would be lost.", fix=fix)
         if not (companions := self._companions()):
             return
-        entries = {entry for new in companions for entry in (_hash(new), f"{_hash(new)}/{new.name}")}
+        hashes = {new: _hash(new) for new in companions}
+        entries = {*hashes.values(), *(f"{digest}/{new.name}" for new, digest in hashes.items())}
         (self.folder / _WRITTEN).write_text("\n".join([*sorted(self._written | entries), ""]), encoding="utf-8")
         for new, old in companions.items():
             old.parent.mkdir(parents=True, exist_ok=True)

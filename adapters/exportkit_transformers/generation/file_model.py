@@ -195,8 +195,8 @@ class FileGenerate:
     def __call__(self, *args: Any, plainly: bool = False, **kwargs: Any) -> Any:
         _refuse({name: kwargs.get(name) for name in ("custom_generate", "cache_implementation", "inputs_embeds")})
         method = transformers.GenerationMixin.generate if plainly else type(self._model).generate
-        caches = [value for value in kwargs.values() if isinstance(value, transformers.Cache)]
-        for cache in (caches := [cache for cache in caches if not isinstance(cache, FileCache)]):
+        caches = [v for v in kwargs.values() if isinstance(v, transformers.Cache) and not isinstance(v, FileCache)]
+        for cache in caches:
             setattr(cache, _SUCCESSOR, None)
         torch.get_num_threads()  # a thread's first call would undo the limit
         try:

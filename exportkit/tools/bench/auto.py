@@ -44,9 +44,11 @@ def run_for_auto(
 @functools.cache
 def _is_faster_than_float32(precision: str, device: torch.device) -> bool:
     """Most CPUs have no instructions for half precision."""
+    if device.type != "cpu":
+        return True
     matrices = (torch.ones(256, 256, dtype=dtype, device=device) for dtype in (DTYPES[precision], torch.float32))
     half, single = (latency(functools.partial(torch.mm, matrix, matrix), device, 0.02) for matrix in matrices)
-    return device.type != "cpu" or half < single
+    return half < single
 
 
 def _seconds_in_products(captured: Captured) -> float:
