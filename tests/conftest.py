@@ -29,6 +29,12 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def widest_terminal(monkeypatch):
+    """Reports are folded to it, and tests look for their words."""
+    monkeypatch.setenv("COLUMNS", "120")
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param

@@ -31,8 +31,10 @@ ALL_RULES = [pytest.param(name, None, marks=pytest.mark.slow, id=f"{name}, all")
 
 @pytest.mark.parametrize(("name", "rules"), [*((name, COMPILED.get(name)) for name in installed()), *ALL_RULES])
 def test_conformance(name, rules):
-    outcomes = set(check_backend(name, rules=rules).values())
-    assert outcomes == {"not run" if name == "tensorrt" and not torch.cuda.is_available() else "passed"}
+    outcomes = check_backend(name, rules=rules)
+    if name == "tensorrt" and "refused" in outcomes.get("value_guard", ""):  # TensorRT-RTX 1.7 asserts only on sizes
+        assert "cannot build the model's test of a tensor's values" in outcomes.pop("value_guard")
+    assert set(outcomes.values()) == {"not run" if name == "tensorrt" and not torch.cuda.is_available() else "passed"}
 
 
 def test_native_file_names_its_guard(backend):

@@ -9,7 +9,7 @@ from torchvision.models.detection import _utils, roi_heads, transform
 
 import exportkit
 from exportkit_torchvision import patches
-from support import Net, assert_same, check
+from support import Net, assert_same, check, python
 
 
 def boxes(count, side=40):
@@ -90,3 +90,20 @@ def test_whole_detector():
         want = captured.view.model(image)
     assert len(want[0]["boxes"])
     assert_same(exportkit.export(captured)(image), want, 1e-3)
+
+
+def test_operator_whose_library_is_not_imported():
+    """As ultralytics loads it, to save the time of the import."""
+    python("""
+import importlib.util, pathlib, sys, torch, exportkit
+for library in pathlib.Path(importlib.util.find_spec("torchvision").origin).parent.glob("_C*"):
+    torch.ops.load_library(str(library))
+
+class Model(torch.nn.Module):
+    def forward(self, corners, scores):
+        return torch.ops.torchvision.nms(torch.cat([corners, corners + 1], 1), scores, 0.3)
+
+assert "torchvision" not in sys.modules
+artifact, call = exportkit.export(Model(), (torch.rand(5, 2), torch.rand(5))), (torch.rand(9, 2), torch.rand(9))
+assert torch.equal(artifact(*call), Model()(*call))
+""")

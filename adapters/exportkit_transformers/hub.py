@@ -25,7 +25,7 @@ def sentence_model(name: str, init: dict[str, Any]) -> Any:
         raise InputError(f"{name} has a pooling, which needs its library.", fix=fix)
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(name, device="cpu", config_kwargs=init)
+    return SentenceTransformer(name, device="cpu", config_kwargs=init).eval()
 
 
 def write_files(configs: Sequence[Any], architecture: str, main_input: str, folder: Path) -> None:

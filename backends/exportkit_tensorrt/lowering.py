@@ -133,6 +133,10 @@ def _blame(trt: Any, program: Program, profile: Profile, options: TensorRTOption
         return False
 
     node = plugin.first_failing(program, fails)
+    tests = (other for other in program.nodes() if other.target in plugin.ASSERTIONS and "guard" not in other.meta)
+    if node is None and (test := next(tests, None)):  # it has no result, so no beginning of the graph ends in it
+        message = f"{trt.__name__} cannot build the model's test of a tensor's values: {reason}"
+        return LowerError(message, plugin.line_of(test), 'move that test out of the model, or use backend="onnx".')
     what = plugin.describe(node) if node else "the graph"
     return LowerError(
         f"{trt.__name__} cannot build {what}: {reason}", node and plugin.line_of(node), 'use backend="onnx".'

@@ -58,7 +58,8 @@ class StoredProbe:
             )
         samples = [_sample(tensor)[: len(kept)] for tensor, kept in zip(got, self.samples, strict=True)]
         allowed = list(map(FixedTolerance(*tolerance).allowed, self.samples)) if tolerance else self.allowed
-        return compare(samples, self.samples, names, allowed, each_alone=bool(tolerance))
+        found = compare(samples, self.samples, names, allowed, each_alone=bool(tolerance))
+        return found.explained("within your rtol and atol" if tolerance else "within what the export's check allowed")
 
 
 def _sampled_allowance(allowed: torch.Tensor | float, want: torch.Tensor) -> torch.Tensor:

@@ -89,7 +89,8 @@ class FixedTolerance(Accuracy):
 
     def judge(self, probe: Probe, got: Sequence[Tensor], segments: Segments | None = None) -> Verdict:
         want = probe.steady(probe.want)
-        return Verdict.of(compare(got, want, probe.names, list(map(self.allowed, want)), each_alone=True))
+        found = compare(got, want, probe.names, list(map(self.allowed, want)), each_alone=True)
+        return Verdict.of(found.explained(f"within your rtol of {self.rtol:g} and atol of {self.atol:g}"))
 
 
 @dataclass
@@ -137,7 +138,7 @@ class Budget(Accuracy):
                 return Verdict("not run", f"it is unlike your data: {detail}")
             if detail:
                 return Verdict("failed", detail, min(error, 1e30))
-        return Verdict("passed", "within the budget", worst)
+        return Verdict("passed", f"within the budget of {self.limit:g} for the relative L2 error", worst)
 
 
 def _seen_errors(got: Tensor, target: Target) -> Tensor:
@@ -189,7 +190,8 @@ class Elementwise(Accuracy):
             return Verdict("passed", "", 0.0)
         plain = within(got, self._plain(probe), probe.names, 0)
         if plain.agrees or [g.dtype for g in got] != [w.dtype for w in want]:
-            return Verdict.of(plain)
+            dtype = coarsest(torch.float64, self._precision, *(w.dtype for w in want if is_inexact(w)))
+            return Verdict.of(plain.explained(f"within the tolerance of {str(dtype).removeprefix('torch.')}"))
         if probe in self._accepted and compare(got, self._accepted[probe][0]).agrees:
             return self._accepted[probe][1]
         targets = self._with_rounding(probe)
@@ -214,6 +216,8 @@ class Elementwise(Accuracy):
             and same_shapes
             and all(map(_is_as_noisy_elsewhere, got, targets))
         )
+        # One precise run can miss the chaos that other probes have shown, and segments excuse no fault.
+        is_chaotic |= bool(segments) and any(verdict.status == "passed" for _, verdict in self._accepted.values())
         nodes = [node for graph in graphs_in(probe.program().methods[probe.entry.name].graph) for node in graph.nodes]
         has_jumps = any(
             jumps.can_jump(node) or (probe.out_of_distribution and jumps.is_singular(node)) for node in nodes

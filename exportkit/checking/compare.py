@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from exportkit.checking.scales import Scale, real
+from exportkit.reporting.report import NOTABLE_ERROR
 
 # Relative to the local scale.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 4e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
@@ -23,6 +24,10 @@ class Comparison:
     error: float  # the largest difference, relative to the output's largest value
     detail: str = ""
     comparable: bool = True  # count, dtypes and shapes agree
+
+    def explained(self, reason: str) -> Comparison:
+        """With the reason why it agrees, if its error could make a reader wonder."""
+        return replace(self, detail=reason) if self.agrees and self.error > NOTABLE_ERROR else self
 
 
 def is_inexact(tensor: Tensor) -> bool:

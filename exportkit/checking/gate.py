@@ -103,7 +103,8 @@ def run_gate(
     names: Sequence[str],
 ) -> list[Check]:
     """`files` runs the file on each device, and `names` are its outputs'. A metric replaces the tolerance."""
-    totals, worst, skipped = (dict.fromkeys(files, 0.0) for _ in range(3))
+    totals, skipped = dict.fromkeys(files, 0.0), dict.fromkeys(files, 0)
+    worst = dict.fromkeys(files, (0.0, ""))  # the largest error that passed, and why it did
     rows = count = 0
     for count, call in enumerate(calls, 1):
         progress(f"checking batch {count} of the data")
@@ -121,15 +122,16 @@ def run_gate(
                 else _out_of_range(got, names, options.ranges or {})
             ):
                 return [Check(name, label, "failed", problem, verdict.error, kind="gate")]
-            worst[label] = max(worst[label], verdict.error or 0)
+            worst[label] = max(worst[label], (verdict.error or 0, verdict.detail if verdict.error else ""))
             skipped[label] += verdict.status == "not run"
             if options.metric:
                 totals[label] += rows_of(call) * score(options, answer.as_result(got), answer.as_result(answer.outputs))
     name, checks = f"{count} batches of {'the examples' if options.data is None else 'the data'}", []
     for label, total in totals.items():
         if options.at_least is None:
-            detail = f"rounding decides the reference's own result in {skipped[label]:.0f}" if skipped[label] else ""
-            checks.append(Check(name, label, "not run" if detail else "passed", detail, worst[label], kind="gate"))
+            error, reason = worst[label]
+            detail = f"rounding decides the reference's own result in {skipped[label]}" if skipped[label] else reason
+            checks.append(Check(name, label, "not run" if skipped[label] else "passed", detail, error, kind="gate"))
         else:
             title, mean = str(getattr(options.metric, "__name__", options.metric)), total / max(rows, 1)
             title = title if title.isidentifier() else "the metric"

@@ -42,6 +42,7 @@ from exportkit.cli.options import (
 )
 from exportkit.errors import ExportError, InputError
 from exportkit.extension.registry import DEFAULT_BACKEND
+from exportkit.reporting.text import folded, row
 from exportkit.tools import input_specs
 
 app = typer.Typer(
@@ -182,8 +183,8 @@ def export(
         folder = path / artifact.save(path, layout).path.parent.relative_to(as_path(path)) if layout else path.parent
     print(artifact.report)
     for name, file in artifact.manifest.files.items():
-        print(f"  wrote    {folder / name} ({_size(file.size)})")
-    print(f"  wrote    {folder / artifact.path.name}.json (the manifest)")
+        print(row("wrote", f"{folder / name} ({_size(file.size)})"))
+    print(row("wrote", f"{folder / artifact.path.name}.json (the manifest)"))
     if report:
         artifact.report.save(report)
 
@@ -261,12 +262,12 @@ def inspect(
         print(manifest.to_json().decode())
         return
     print(manifest.report)
-    print("  written  by " + ", ".join(f"{name} {version}" for name, version in manifest.versions.items()))
+    print(row("written", "by " + ", ".join(f"{name} {version}" for name, version in manifest.versions.items())))
     for name, record in manifest.files.items():
         size = (file.parent / name).stat().st_size if (file.parent / name).is_file() else None
         state = "" if size == record.size else ", MISSING" if size is None else f", CHANGED to {size} bytes"
-        print(f"  file     {name} ({_size(record.size)}{state})")
-    print(f"  file     {file.name}.json (the manifest)")
+        print(row("file", f"{name} ({_size(record.size)}{state})"))
+    print(row("file", f"{file.name}.json (the manifest)"))
 
 
 @app.command()
@@ -320,7 +321,7 @@ def unpin(source: Path, destination: Path, inputs: Inputs = None) -> None:
         raise InputError("unpin takes the inputs in order, without names.")
     with console.showing_progress():
         result = exportkit.unpin(source, destination, call and call.args)
-    print(f"{result}\n  wrote    {destination}")
+    print(result, row("wrote", str(destination)), sep="\n")
 
 
 @app.command()
@@ -366,7 +367,7 @@ def batch(
     Console(markup=False, highlight=False, emoji=False).print(table)
     for result in results:
         if result.error:
-            print(f"\n{result.name}, {result.backend} (see {out / str(result.log)}):\n{result.error}")
+            print("\n" + folded(f"{result.name}, {result.backend} (see {out / str(result.log)}):\n{result.error}"))
     print(f"\n{tally(results)}" + ("" if dry_run else f"; see {out / 'index.html'}"))
     if any(result.error for result in results):
         raise typer.Exit(1)

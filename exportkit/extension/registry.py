@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -100,6 +101,16 @@ def active_adapters() -> list[Adapter]:
 def all_adapters() -> list[Adapter]:
     """For a last resort before an error."""
     return _adapters(installed_adapters())
+
+
+def import_operator_modules(package: str | None = None) -> bool:
+    """Import the modules that register libraries' operators, or one package's. False if none was left to import."""
+    known = {name for adapter in all_adapters() for name in adapter.operator_modules} - sys.modules.keys()
+    homes = {name: name.partition(".")[0] for name in known}
+    modules = [name for name, home in homes.items() if package in (None, home) and importlib.util.find_spec(home)]
+    for name in modules:
+        importlib.import_module(name)
+    return bool(modules)
 
 
 def answers(hook: str, *arguments: Any, adapters: Iterable[Adapter] | None = None) -> Iterator[Any]:

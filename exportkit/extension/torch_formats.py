@@ -5,11 +5,9 @@ from __future__ import annotations
 import bisect
 import errno
 import functools
-import importlib.util
 import json
 import os
 import shutil
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +21,7 @@ from exportkit import _torch
 from exportkit._infra.console import quiet
 from exportkit.errors import NeedsFixedSizes
 from exportkit.extension.backend import Runner
-from exportkit.extension.registry import all_adapters
+from exportkit.extension.registry import import_operator_modules
 from exportkit.graph.program import Method, Program, inputs_of
 from exportkit.shapes import conditions, search
 
@@ -53,11 +51,8 @@ def open_with_operators[Opened](read: Callable[[], Opened]) -> Opened:
         try:
             return read()
         except Exception:
-            known = {name for adapter in all_adapters() for name in adapter.operator_modules} - sys.modules.keys()
-            if not (modules := [name for name in known if importlib.util.find_spec(name.partition(".")[0])]):
+            if not import_operator_modules():
                 raise
-        for name in modules:
-            importlib.import_module(name)
         return read()
 
 

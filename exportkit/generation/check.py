@@ -133,7 +133,7 @@ def _compare(got: Transcript, want: Transcript, tolerance: tuple[float, float] |
             return "failed", f"the scores of token {number} differ by {gaps.max():.3g}", worst
     if not (got.result is None or want.result is None or torch.equal(got.result, want.result)):
         return "failed", "it returns other tokens than the model after the same steps", worst
-    return "passed", "", worst
+    return "passed", "within your rtol and atol" if tolerance else "", worst
 
 
 def required_agreement(options: Verify | None, budget: float | None) -> float:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from exportkit.errors import ArtifactError, InputError, VerifyError, listing
+from exportkit.reporting.text import counted, row
 
 Status = Literal["passed", "failed", "not run"]
 NoteKind = Literal["erased", "lifted", "changed", "shapes"]
+NOTABLE_ERROR = 1e-4  # a check that passes with more says why
 _REPORT_START = re.compile(rb'\{"backend":"[^"]*","erased"|\{"device":"[^"]*","inputs"')  # or a benchmark's
 
 
@@ -43,6 +45,14 @@ class Check:
     essential: bool = False  # unless this one passes, the file counts as unchecked
     # What was run: the file; the model with its wrappers; the plain model, which had no answer; the user's gate.
     kind: Literal["file", "original", "model", "gate"] = "file"
+
+    @property
+    def reason(self) -> str:
+        """Why it has its status, unless it simply passed."""
+        if self.status != "passed" or self.error is None:
+            return self.detail
+        # Manifests of 0.2.0 and before hold no reason.
+        return (self.detail or "within what its precision allows") if self.error > NOTABLE_ERROR else ""
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,8 @@ class Report:
 
     @property
     def headline(self) -> str:
-        counts = ", ".join(f"{n} {status}" for status, n in Counter(check.status for check in self.checks).items())
+        tally = Counter(check.status for check in self.checks)
+        counts = ", ".join(f"{tally[status]} {status}" for status in get_args(Status) if tally[status])
         return f"{self.backend}: {'unchecked' if self.status == 'not run' else self.status} ({counts or 'no checks'})"
 
     def raise_if_failed(self, subject: str) -> None:
@@ -97,8 +108,25 @@ class Report:
             error.report = self
             raise error
 
+    def _check_rows(self) -> Iterator[tuple[str, str]]:
+        """Checks with one device, status and reason share a row."""
+        groups: dict[tuple[Status, str, str], list[Check]] = {}
+        for check in sorted(self.checks, key=lambda check: check.status != "passed"):
+            if check.kind != "model":
+                groups.setdefault((check.status, check.device, check.reason), []).append(check)
+        for (status, device, reason), checks in groups.items():
+            if status != "passed" or checks[0].kind == "gate":
+                what = listing(check.probe for check in checks if check.probe != "all")
+            else:
+                what = counted(len(checks), "check")
+            if status == "passed" and (errors := [check.error for check in checks if check.error is not None]):
+                what += f", largest error {max(errors):.1e}"
+            yield status, ": ".join(filter(None, ["" if device == "all" else device, what, reason]))
+        if rejected := sum(check.kind == "model" for check in self.checks):
+            yield "not run", f"{counted(rejected, 'made-up input')} that the model itself does not accept"
+
     def __str__(self) -> str:
-        rows = [("shapes", line) for line in self.shapes]
+        rows = [("shapes", re.sub(r" (?=-> )|, (?=valid for )", "\n", line)) for line in self.shapes]
         rows += [
             (title, lead + listing(notes))
             for title, lead, notes in (
@@ -107,19 +135,8 @@ class Report:
             )
             if notes
         ]
-        rows += [("changed", note) for note in self.changed]
-        for device in self.devices:
-            passed = [check for check in self.checks if (check.device, check.status) == (device, "passed")]
-            if errors := [check.error or 0 for check in passed if check.kind != "gate" or check.error is not None]:
-                worst = max(errors)
-                rows.append(("passed", f"{device}: {len(passed)} checks, largest error {worst:.1e}"))
-        gates = (check for check in self.checks if (check.kind, check.status) == ("gate", "passed") and check.detail)
-        rows += [("passed", f"{check.device}: {check.probe}: {check.detail}") for check in gates]
-        unpassed = [check for check in self.checks if check.status != "passed"]
-        rows += [(c.status, f"{c.device}: {c.probe}: {c.detail}") for c in unpassed if c.kind != "model"]
-        if rejected := sum(check.kind == "model" for check in unpassed):
-            rows.append(("not run", f"{rejected} made-up inputs that the model itself does not accept"))
-        return "\n".join([self.headline, *(f"  {title:8} {text}" for title, text in rows)])
+        rows += [*(("changed", note) for note in self.changed), *self._check_rows()]
+        return "\n".join([self.headline, *(row(title, text) for title, text in rows)])
 
     __repr__ = __str__
 

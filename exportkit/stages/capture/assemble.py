@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import Any, get_args
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -112,7 +113,7 @@ def _signature(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torc
             for name, (dtype, shape) in zip(names, values + held, strict=True)
         ]
 
-    shown = [guard for guard in valid.common if not conditions.equal_axes(guard)]
+    shown = [guard for guard in valid.common if not (conditions.equal_axes(guard) or _is_in_the_names(guard, valid))]
     shown += [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
     texts = [_NOT_TINY if _limits_inner_size(guard) else _text(guard, valid, variant) for guard in shown]
     return Signature(
@@ -120,6 +121,20 @@ def _signature(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torc
         ports(input_names, inputs), ports(output_names, outputs), list(dict.fromkeys(texts)), list(state),
         writes, entry.zeros,
     )  # fmt: skip
+
+
+def _is_in_the_names(guard: Expr, valid: ValidSizes) -> bool:
+    """True for an equation such as `past + new == new + past`, which says only that dims of one name are equal."""
+    if guard[0] != "eq" or not conditions.is_linear(guard) or not conditions.axes_in(guard) <= valid.names.keys():
+        return False
+    symbols = {axis: sympy.Symbol(name) for axis, name in valid.names.items()}
+
+    def formula(expr: Expr) -> Any:
+        if not isinstance(expr, tuple):
+            return expr
+        return symbols[expr[1:]] if expr[0] == "size" else conditions.OPERATORS[expr[0]](*map(formula, expr[1:]))
+
+    return formula(guard) is True
 
 
 def _exhaustive(choices: list[list[Expr]]) -> bool:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
+from exportkit import _torch
 from exportkit._infra.console import progress
 from exportkit.calls.dynamic_shapes import FreeDims
 from exportkit.calls.examples import BoundMethod
 from exportkit.eager.redirect import HOST
 from exportkit.eager.view import View
 from exportkit.errors import CaptureError, listing
+from exportkit.extension.registry import import_operator_modules
 from exportkit.graph.program import Program
 from exportkit.reporting.report import Note, notes_of
 from exportkit.shapes.constraints import ValidSizes
@@ -47,7 +49,11 @@ def capture_program(
     first, *others = reversed(devices) if hide_tracing else devices
     try:
         return _capture_on(first, view, entries, free, hide_tracing)
-    except CaptureError:
+    except CaptureError as error:
+        # A model may load an operator's kernel without the Python module that gives its shapes.
+        operator = getattr(error.__cause__, "func", None)
+        if isinstance(operator, _torch.Operator) and import_operator_modules(operator.namespace):
+            return capture_program(view, entries, free, hide_tracing)
         if not others:
             raise
     return _capture_on(others[0], view, entries, free, hide_tracing)

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from exportkit.reporting.report import save_as
+from exportkit.reporting.text import folded, line_width
 
 if TYPE_CHECKING:
     from exportkit.artifact.artifact import Artifact
 
 _BAR_WIDTH = 16
-HEADS = ("Backend", "Precision", "Latency (ms)", "Speed-up", "Rows/s", "Size (MB)", "Error")
+HEADS = ("Backend", "Precision", "Time (ms)", "Speed-up", "Rows/s", "MB", "Error")
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,12 @@ class Benchmark:
     def __str__(self) -> str:
         table = [(list(HEADS), 0.0), *self.cells()]
         widths = [max(len(texts[column]) for texts, _ in table) for column in range(len(HEADS))]
-        lines = [f"{self.inputs} on {self.device}"]
-        for row, (texts, share) in enumerate(table):
+        room = min(_BAR_WIDTH, line_width() - sum(widths) - 2 * len(widths))
+        lines = [folded(f"{self.inputs} on {self.device}")]
+        for texts, share in table:
             cells = [(str.ljust if n < 2 else str.rjust)(text, widths[n]) for n, text in enumerate(texts)]
-            lines.append("  ".join([*cells, "#" * round(share * _BAR_WIDTH) if row else "Time taken"]).rstrip())
-        return "\n".join(lines + [f"{row.label}: {row.problem}" for row in self.rows if row.problem])
+            lines.append("  ".join([*cells, "#" * round(share * room)]).rstrip())
+        return "\n".join(lines + [folded(row.problem, f"{row.label}: ", 2) for row in self.rows if row.problem])
 
     __repr__ = __str__
 
