@@ -83,7 +83,7 @@ def _build(captured: Captured, target: Target, goal: Goal | None) -> Artifact:
         )
         store.commit(staged, manifest, path, backend.recognizes)
     artifact = Artifact(path, manifest, backend, keep=temporary)
-    *_, core = wrappers.layers(captured.view.model)
+    core = wrappers.unwrapped(captured.view.model)
     artifact.hub_files = next(answers("hub_files", core), None)
     return artifact
 

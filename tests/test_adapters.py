@@ -147,3 +147,22 @@ def test_fault_of_an_adapter_is_named(own, monkeypatch, hook, answer, message):
     monkeypatch.setattr(OwnAdapter, hook, answer)
     with pytest.raises(exportkit.PrepareError, match=message):
         exportkit.capture(mlp(), *rows(2))
+
+
+def test_fault_of_a_hook_that_yields_is_named(own, monkeypatch):
+    def trace_patches(self, model, hide_tracing):
+        yield {}["missing"]
+
+    monkeypatch.setattr(OwnAdapter, "trace_patches", trace_patches)
+    with pytest.raises(exportkit.PrepareError, match="fails in `trace_patches`"):
+        exportkit.export(torch.nn.Linear(6, 3), torch.randn(2, 6))
+
+
+@pytest.mark.slow
+def test_sentence_transformer_inside_a_wrapper():
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    artifact, texts = exportkit.export(torch.nn.DataParallel(model)), ["The ferry leaves at dawn.", "No."]
+    got = artifact(**model.tokenizer(texts, padding=True, return_tensors="pt"))["sentence_embedding"]
+    torch.testing.assert_close(got, model.encode(texts, convert_to_tensor=True), atol=1e-4, rtol=1e-4)

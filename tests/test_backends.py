@@ -272,3 +272,12 @@ def test_aoti_keeps_the_batch_free_across_convolution_kernels(capfd):
     with pytest.raises(RuntimeError):
         torch._inductor.aoti_load_package(str(artifact.path))(torch.randn(2, 3, 8, 8))
     assert "valid only for" in capfd.readouterr().err
+
+
+def test_missing_compiler_is_the_backends_fault(monkeypatch):
+    def lower(*_):
+        raise FileNotFoundError(2, "No such file", "cc")
+
+    monkeypatch.setattr(type(find_backend("onnx")), "lower", lower)
+    with pytest.raises(exportkit.LowerError, match="'cc'"):
+        exportkit.export(mlp(), *rows(2))

@@ -189,3 +189,9 @@ def test_gate_sets_the_exit_status(run, tmp_path):
     assert "need --model" in run("verify", "old.pt", "-w", "w.pth", status=1)
     assert "is not a range" in run(*export, "--range", "output=1", status=1)
     assert "turns off the check" in run(*export, "--no-verify", "--strict", status=1)
+
+
+def test_tensor_file_keeps_its_batch_free_beside_a_named_dim(run, tmp_path):
+    torch.save(torch.randn(2, 3), tmp_path / "x.pt")
+    _, shapes = input_specs.make_call([input_specs.parse(text) for text in ("float32[2,n=3]", "x.pt")])
+    assert shapes == [{0: torch.export.Dim.AUTO, 1: "n"}, {0: torch.export.Dim.AUTO}]

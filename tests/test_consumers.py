@@ -1,11 +1,10 @@
 """From a checkpoint to a program that is not exportkit."""
 
-import argparse
-import inspect
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -99,7 +98,7 @@ def embedder(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("models") / "embedder"
     model, calibration = SentenceTransformer(EMBEDDER, device="cpu"), tmp_path_factory.mktemp("calibration")
-    words = inspect.getdoc(argparse).split()
+    words = (Path(__file__).parents[1] / "LICENSE").read_text().split()
     for number in range(12):
         texts = [" ".join(words[7 * number :][:length]) for length in (1, 2, 9, 30)]
         torch.save(dict(model.tokenizer(texts, padding=True, return_tensors="pt")), calibration / f"{number}.pt")

@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import exportkit
 from exportkit import InputError, Verify, VerifyError
+from exportkit.checking.devices import devices_to_check
 from exportkit.extension.registry import find_backend
+from exportkit.testing import assert_exports
 from support import Net, jit, mlp, rows
 
 
@@ -200,3 +202,49 @@ def test_own_file_with_swapped_names_is_matched_by_position():
     model, call = Net(lambda s, x, y: x - y), (torch.randn(2, 6), torch.randn(2, 6))
     artifact = exportkit.export(model, call, input_names=["input_1", "input_0"])
     assert exportkit.verify(artifact.path, model, examples=[call]).status == "passed"
+
+
+class Coder(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def encode(self, x):
+        return x + 1
+
+    def decode(self, z):
+        return {"y": z * self.factor}
+
+
+CALLS = {"encode": [torch.randn(2, 6)], "decode": [torch.randn(2, 3)]}
+
+
+def test_every_method_is_compared_with_the_earlier_file(tmp_path):
+    old, same, wrong = (
+        exportkit.export(Coder(factor), methods=CALLS, path=tmp_path / f"{name}.onnx").path
+        for name, factor in {"old": 3, "same": 3, "wrong": -7}.items()
+    )
+    assert exportkit.verify(same, old, options=Verify(strict=True)).status == "passed"
+    with pytest.raises(VerifyError, match="decode: stored probe 1"):
+        exportkit.verify(wrong, old)
+    part = exportkit.export(Coder(3), methods={"encode": CALLS["encode"]}, path=tmp_path / "part.onnx").path
+    with pytest.raises(VerifyError, match="lacks this method"):
+        exportkit.verify(part, old)
+    report = exportkit.verify(old, Coder(3), examples=CALLS["encode"])
+    assert [check.probe for check in report.checks if check.status == "not run"] == ["decode"]
+
+
+def test_range_holds_for_a_later_method():
+    exportkit.export(Coder(3), methods=CALLS, verify=Verify(ranges={"y": (-100, 100)}))
+    with pytest.raises(VerifyError, match="fails the check"):
+        exportkit.export(Coder(3), methods=CALLS, verify=Verify(ranges={"y": (100, 200)}))
+
+
+def test_assert_exports_takes_outputs():
+    artifact = assert_exports(Net(lambda s, x: (s.a(x), s.b(x))), *rows(2), outputs=lambda result: result[1])
+    assert len(artifact.manifest.methods["forward"].signature.outputs) == 1
+
+
+def test_named_device_of_another_type_is_listed():
+    devices, (check,) = devices_to_check(Verify(["cpu"]), find_backend("onnx"), "cuda", None)
+    assert not devices and (check.device, check.status) == ("cpu", "not run")

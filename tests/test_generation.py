@@ -413,3 +413,18 @@ def test_checkpoint_in_the_folder_stays_the_users_and_old_companions_go(tmp_path
         exportkit.export(one.generate, path=tmp_path / "model.onnx", verify=False)
     assert before == {name: (tmp_path / name).read_bytes() for name in before}
     assert not (tmp_path / "genai_config.json").exists()
+
+
+def test_stored_probes_hold_no_value_of_the_example():
+    model = build("whisper")
+    features = torch.randn(1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+    artifact = exportkit.export(model.generate, features)
+    stored = artifact.path.with_name(artifact.manifest.probes).read_bytes()
+    assert features.flatten()[:2].numpy().tobytes() not in stored
+    assert exportkit.verify(artifact.path).status == "passed"
+
+
+@pytest.mark.gpu
+def test_half_model_on_a_gpu_gives_a_file_for_gpus():
+    artifact = exportkit.export(build("llama").to("cuda", torch.bfloat16).generate, verify=False)
+    assert artifact.manifest.device_type is None and "GroupQueryAttention" not in operators(artifact.path)

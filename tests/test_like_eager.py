@@ -102,3 +102,9 @@ _is_exporting = torch.compiler.is_exporting
 def test_test_for_tracing_that_was_taken_on_import():
     artifact = exportkit.export(Net(lambda s, x: x * (2 if _is_exporting() else 3)), *rows(2))
     assert_same(artifact(torch.ones(1, 6)), torch.full((1, 6), 3.0))
+
+
+@pytest.mark.filterwarnings("ignore:.*uint8")
+def test_byte_mask_in_where():
+    model = Net(lambda s, x: torch.where((x > 0).byte(), s.a(x), x))
+    assert_same(exportkit.export(model, torch.randn(2, 6))(x := torch.randn(5, 6)), model(x))

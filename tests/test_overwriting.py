@@ -6,6 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 import exportkit
+from exportkit.artifact.overwriting import check_log
 from exportkit.cli import app
 from support import SUFFIX, Net, assert_same, jit, mlp, rows
 
@@ -64,3 +65,9 @@ def test_command_line_loses_nothing(flags, tmp_path, monkeypatch):
     before = files(tmp_path)
     result = CliRunner().invoke(app, f"export support:mlp --weights model.pt -i float32[2,6] {flags}".split())
     assert result.exit_code and files(tmp_path) == before
+
+
+def test_log_is_not_added_to_a_file_of_an_artifact(tmp_path):
+    path = exportkit.export(torch.nn.Linear(6, 3), torch.randn(2, 6), path=tmp_path / "o.xml").path
+    with pytest.raises(exportkit.InputError, match="not a log"):
+        check_log(path)

@@ -125,3 +125,16 @@ def test_users_metric_decides_in_place_of_the_budget():
 def test_bad_settings_are_named(settings):
     with pytest.raises(InputError, match=list(settings)[-1]):
         Quantize(**settings)
+
+
+def test_batch_is_not_split_under_dynamic_ranges(tmp_path):
+    artifact = exportkit.export(torch.nn.Linear(64, 32), torch.randn(16, 64), precision=Quantize(activations="dynamic"))
+    assert "whole batch" in artifact.manifest.methods["forward"].no_split
+    artifact.save(tmp_path / "served", layout="triton")
+    assert "max_batch_size: 0" in (tmp_path / "served/config.pbtxt").read_text()
+
+
+def test_report_says_what_int8_leaves_out():
+    model = torch.nn.Sequential(torch.nn.ConvTranspose2d(4, 4, 3), torch.nn.Conv2d(4, 8, 3))
+    report = exportkit.export(model, torch.randn(8, 4, 12, 12), precision="int8").report
+    assert any("transposed convolutions stay in fp32" in note for note in report.changed)

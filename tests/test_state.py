@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -176,3 +177,18 @@ def test_lazy_mapping_is_not_loaded():
         backends=["onnx"],
         reference=lambda x: x * 2,
     )
+
+
+def test_import_during_a_call_is_not_undone(tmp_path, monkeypatch):
+    """Code reaches `sys.modules` through the globals of a Triton kernel, or by `from sys import modules`."""
+    (tmp_path / "imported_late.py").write_text("factor = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    table = sys.modules
+
+    def compute(_, x):
+        import imported_late
+
+        return x * imported_late.factor * (table is not None)
+
+    exportkit.export(Net(compute), *rows(2))
+    assert sys.modules.pop("imported_late").factor == 3

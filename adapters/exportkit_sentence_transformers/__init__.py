@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from exportkit.plugin import Adapter
+from exportkit.plugin import Adapter, unwrapped
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -21,7 +21,7 @@ class Embedder(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
-        self.training = model.training
+        self.training = unwrapped(model).training
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
@@ -47,15 +47,19 @@ class SentenceTransformersAdapter(Adapter):
     def with_flat_inputs(self, model: nn.Module) -> nn.Module | None:
         from sentence_transformers import SentenceTransformer
 
-        return Embedder(model) if isinstance(model, SentenceTransformer) and hasattr(model[0], "auto_model") else None
+        core = unwrapped(model)
+        return Embedder(model) if isinstance(core, SentenceTransformer) and hasattr(core[0], "auto_model") else None
 
     def default_example(self, model: Any) -> Any:
         if not isinstance(model, Embedder):
             return None
-        encoded = model.model.tokenizer(
+        tokenizer: Any = unwrapped(model.model).tokenizer
+        encoded = tokenizer(
             ["A first sentence, which is the longer one.", "Another."], padding=True, return_tensors="pt"
         )
         return {name: encoded[name] for name in _INPUTS if name in encoded}
 
     def hub_files(self, model: nn.Module) -> Callable[[Path], object] | None:
-        return functools.partial(_save_without_weights, model.model) if isinstance(model, Embedder) else None
+        if not isinstance(model, Embedder):
+            return None
+        return functools.partial(_save_without_weights, unwrapped(model.model))

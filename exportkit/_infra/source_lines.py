@@ -34,8 +34,9 @@ class Line:
 
     @property
     def short(self) -> str:
-        """Without the folder: the form that may be stored in an artifact."""
-        return f"{os.path.basename(self.file)}:{self.number}"
+        """Without the folder, unless that is a package's name: the form that may be stored in an artifact."""
+        folder, name = os.path.split(self.file)
+        return f"{os.path.basename(folder)}/" * (name == "__init__.py") + f"{name}:{self.number}"
 
 
 @functools.cache

@@ -48,10 +48,14 @@ def _manifest_of(path: Path) -> Manifest | None:
     return None
 
 
+def artifacts_in(folder: Path) -> dict[Path, Manifest]:
+    paths = (file.with_suffix("") for file in folder.glob("*.json") if file.is_file() and _is_manifest(file))
+    return {path: manifest for path in paths if (manifest := _manifest_of(path))}
+
+
 def other_artifacts(path: Path) -> dict[Path, Manifest]:
     """Those in the same folder, by their paths."""
-    paths = (file.with_suffix("") for file in path.parent.glob("*.json") if file.is_file() and _is_manifest(file))
-    return {other: manifest for other in paths if other != path and (manifest := _manifest_of(other))}
+    return {other: manifest for other, manifest in artifacts_in(path.parent).items() if other != path}
 
 
 def check_target(path: Path, recognizes: Recognizer, new: Manifest | None = None) -> None:
@@ -99,5 +103,6 @@ def check_log(path: str | os.PathLike[str]) -> None:
     file = Path(path)
     if file.is_file() and file.stat().st_size:
         with file.open("rb") as opened:
-            if b"\0" in opened.read(4096) or file.suffix.lower() in (".json", ".py", ".toml"):
-                raise InputError(f"{file} is not a log; it would be damaged.", fix="choose another path.")
+            is_other = b"\0" in opened.read(4096) or file.suffix.lower() in (".json", ".py", ".toml")
+        if is_other or any(file.name in manifest.files for manifest in artifacts_in(file.parent).values()):
+            raise InputError(f"{file} is not a log; it would be damaged.", fix="choose another path.")

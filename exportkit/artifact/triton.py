@@ -7,7 +7,7 @@ from exportkit.calls.signature import TensorSpec
 from exportkit.errors import InputError
 
 _FLOATS = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
-_LARGEST_BATCH = 256  # unless the file has a limit of its own
+_LARGEST_BATCH = 256  # unless the file has a lower limit
 
 
 def _quoted(text: str) -> str:

@@ -218,5 +218,5 @@ def validated(jobs: Iterable[Job]) -> list[Job]:
 def check_backend_settings(jobs: Iterable[Job]) -> None:
     """Backends import torch, so this is only for jobs that are about to run and have such settings."""
     for job in jobs:
-        if job.precision or job.options or job.quantize or job.layout or job.input_names or job.output_names:
+        if any((job.precision, job.options, job.quantize, job.layout, job.input_names, job.output_names, job.metadata)):
             _naming(job, _validate_with_backends)

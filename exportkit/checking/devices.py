@@ -21,11 +21,12 @@ def is_out_of_memory(error: BaseException | None, device: Device) -> bool:
 def devices_to_check(
     options: Verify, backend: Backend, device_type: str | None, runs_on: str | None
 ) -> tuple[list[Device], list[Check]]:
-    """Also says which GPUs are left out, and why. One that the user has named never is."""
+    """Also says which are left out, and why. One that the user has named is tried if the file is for its type."""
     devices = dict.fromkeys(device_named(one, backend) for one in options.devices or ()) or devices_of(backend)
     fitting = [device for device in devices if device_type in (None, device.type)]
     if options.devices:
-        return fitting, []
+        reason = f"the file runs only on {device_type}"
+        return fitting, [Check("all", str(device), "not run", reason) for device in devices if device not in fitting]
     models = {device: torch.cuda.get_device_name(device) for device in fitting if device.type == "cuda"}
     built_for = {model for model in models.values() if model in (runs_on or "")}
     reasons = {

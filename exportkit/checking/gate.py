@@ -129,9 +129,9 @@ def run_gate(
     name, checks = f"{count} batches of {'the examples' if options.data is None else 'the data'}", []
     for label, total in totals.items():
         if options.at_least is None:
-            error, reason = worst[label]
+            largest, reason = worst[label]
             detail = f"rounding decides the reference's own result in {skipped[label]}" if skipped[label] else reason
-            checks.append(Check(name, label, "not run" if skipped[label] else "passed", detail, error, kind="gate"))
+            checks.append(Check(name, label, "not run" if skipped[label] else "passed", detail, largest, kind="gate"))
         else:
             title, mean = str(getattr(options.metric, "__name__", options.metric)), total / max(rows, 1)
             title = title if title.isidentifier() else "the metric"

@@ -32,6 +32,7 @@ _FOREIGN = sys.stdlib_module_names - {"__main__", "types", "argparse"} | {
     "numpy",
     "wandb",
     "tqdm",
+    "triton",
     "exportkit",
 }
 # How to read and write the contents of objects that have no attributes to look at.
@@ -216,6 +217,8 @@ class Snapshot:
         if isinstance(value, _LEAVES) or value is MISSING or depth > _MAX_DEPTH:
             return
         if id(value) in self._seen or self._skip(value):
+            return
+        if value is sys.modules or value is sys.meta_path or value is sys.path:  # an import cannot be undone
             return
         self._seen.add(id(value))
         if isinstance(value, (dict, list, set, deque, tuple)):

@@ -60,6 +60,12 @@ def layers(module: nn.Module | None) -> Iterator[nn.Module]:
         module = inner(module)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside all of its outer wrappers."""
+    *_, core = layers(module)
+    return core
+
+
 @functools.cache
 def bypassed(cls: Any, kind: WrapperKind) -> type:
     """`cls` with a pass-through placed just above the wrapper's base class, where `super().forward` finds it."""
@@ -121,7 +127,7 @@ def find_method(model: nn.Module, name: str) -> Callable[..., Any]:
     for layer in layers(model):
         if callable(found := _own_attribute(layer, name)):
             return found
-    *_, core = layers(model)
+    core = unwrapped(model)
     own = [key for key in dir(type(core)) if not key.startswith("_") and not hasattr(nn.Module, key)]
     raise InputError(f"{type(core).__name__} has no method {name!r}.", fix=suggestion(name, [*own, "forward"]))
 

@@ -118,6 +118,7 @@ def answers(hook: str, *arguments: Any, adapters: Iterable[Adapter] | None = Non
     for adapter in active_adapters() if adapters is None else adapters:
         try:
             answer = getattr(adapter, hook)(*arguments)
+            answer = list(answer) if isinstance(answer, Iterator) else answer  # a generator runs only now
         except ExportError:
             raise
         except Exception as error:

@@ -19,6 +19,7 @@ from exportkit.artifact.manifest import FileRecord, Generation, Manifest, record
 from exportkit.artifact.replica import Replica
 from exportkit.captured import Captured
 from exportkit.checking.gate import strictly
+from exportkit.checking.input_generator import Maker
 from exportkit.checking.options import Quantize, Verify
 from exportkit.eager.redirect import HOST
 from exportkit.errors import CaptureError, InputError, PassError, VerifyError, listing
@@ -37,6 +38,7 @@ from exportkit.graph.edit import is_random
 from exportkit.graph.program import Program, describe, line_of
 from exportkit.pipeline import Target
 from exportkit.reporting.report import Check, Note, Report, notes_of
+from exportkit.shapes.search import sizes_of
 from exportkit.stages.interface import Interface
 from exportkit.stages.lower import Files, lower
 from exportkit.stages.precision import precision_name
@@ -76,7 +78,7 @@ def _step_program(captured: Captured, source: Generating, target: Target, scratc
     decoding = Decoding(
         dict(zip(generator.input_names[::-1], generator.output_names[:0:-1], strict=False)),
         shared=frozenset(name for name, count in users.items() if count > 1),
-        for_gpu=captured.view.home != HOST,
+        for_gpu=any(weight.is_cuda for weight in captured.view.model.parameters()),  # the view may hold host copies
     )
     return dataclasses.replace(program, decoding=decoding)
 
@@ -179,6 +181,8 @@ class _Build:
         manifest = files.manifest
         replica = Replica(files.backend, files.path.parent, manifest, HOST)
         calls = {entry.name: [tensor[:1] for tensor in entry.examples[0]] for entry in self.captured.prepared.entries}
+        for name in calls.keys() - {"forward"}:  # an encoder's example may be the user's
+            calls[name] = Maker(calls[name], {}, ()).make(sizes_of(calls[name]), "typical", 0)
         tolerance = _ROUNDED_TOLERANCE if self.wishes else 3 * TOLERANCE
         probes = stored_probes.write_own_answers(files.path, replica, calls, tolerance)
         listed = manifest.files | {probes.name: FileRecord.of(probes)}

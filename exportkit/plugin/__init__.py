@@ -9,6 +9,7 @@ from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.examples import Call
 from exportkit.calls.signature import Signature, TensorSpec
 from exportkit.calls.trees import unique_names
+from exportkit.eager.wrappers import unwrapped
 from exportkit.errors import ArtifactError, ExportError, InputError, LowerError, NeedsFixedSizes, brief, suggestion
 from exportkit.extension.adapter import Adapter, WrapperKind
 from exportkit.extension.backend import Backend, Lowered, Opening, Runner
@@ -131,6 +132,7 @@ __all__ = [
     "torch_runner",
     "unique_names",
     "unpack",
+    "unwrapped",
     "value_of",
     "with_own_symbol",
 ]

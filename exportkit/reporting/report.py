@@ -120,7 +120,7 @@ class Report:
             else:
                 what = counted(len(checks), "check")
             if status == "passed" and (errors := [check.error for check in checks if check.error is not None]):
-                what += f", largest error {max(errors):.1e}"
+                what += f", largest relative error {max(errors):.1e}"
             yield status, ": ".join(filter(None, ["" if device == "all" else device, what, reason]))
         if rejected := sum(check.kind == "model" for check in self.checks):
             yield "not run", f"{counted(rejected, 'made-up input')} that the model itself does not accept"

@@ -7,7 +7,7 @@ import shutil
 import textwrap
 
 _WIDEST = 120
-_TENSOR = re.compile(r"(\w+: )?\w+\[[^][]{0,40}\]")
+_TENSOR = re.compile(r"(\b\w{1,16}: )?\w+\[[^][]{0,40}\]")
 _GLUE = "\0"  # stands for a space at which a line must not break
 
 

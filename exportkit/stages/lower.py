@@ -39,9 +39,10 @@ def write_native(backend: Backend, program: Program, path: Path, options: Any) -
     try:
         with without_collections():
             lowered = backend.lower(program.copy(), path, options)
-    except (ExportError, OSError):
-        raise
     except Exception as error:
+        # A missing program or header is the backend's trouble, and a full disk is the artifact's.
+        if isinstance(error, (ExportError, OSError)) and not isinstance(error, FileNotFoundError):
+            raise
         raise BackendCrashed(f"The {backend.name} backend failed: {brief(error)}") from error
     if not isinstance(lowered, Lowered):
         raise BackendCrashed(f"The {backend.name} backend's `lower` returns {type(lowered).__name__}, not a Lowered.")

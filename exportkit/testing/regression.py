@@ -22,7 +22,8 @@ def assert_exports(
     names: list[Any] = [backend] if not isinstance(backend, (list, tuple)) else list(backend)
     if settings.get("verify") is False or not names:
         raise exportkit.InputError("assert_exports needs at least one backend, and the cross-check on.")
-    shared = {key: settings.pop(key) for key in ("examples", "methods", "dynamic_shapes", "modes") if key in settings}
+    of_capture = "examples", "methods", "dynamic_shapes", "modes", "outputs"
+    shared = {key: settings.pop(key) for key in of_capture if key in settings}
     try:
         captured = model if isinstance(model, exportkit.Captured) else exportkit.capture(model, args, kwargs, **shared)
         return [exportkit.export(captured, backend=name, **settings) for name in names][-1]

@@ -31,23 +31,23 @@ def matching(names: Sequence[str] | None, others: Sequence[str] | None, count: i
 
 
 class AnyFile:
-    """Of an artifact with several methods, it is the first."""
+    """One method of a file: the one that is named if the file has it, or else the first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, method: str | None = None) -> None:
         store.finish_pending(path := layouts.native_file(path))
-        if not path.exists():
-            raise ArtifactError(f"{path} is not a file.")
         self.path, self.manifest = path, read_manifest(path) if path.name and manifest_path(path).exists() else None
+        if not (self.manifest or path.exists()):  # without a `forward`, no native file has the artifact's own name
+            raise ArtifactError(f"{path} is not a file.")
         self.backend = find_backend(self.manifest.backend if self.manifest else None, path)
         self.device_type, self.runs_on, self.precision, self.modes = (
             getattr(self.manifest, name, None) for name in ("device_type", "runs_on", "precision", "modes")
         )
         self.inputs: list[str] | None
         self.outputs: list[str] | None
-        self.method, self.signature = "forward", None
+        self.methods = list(self.manifest.methods) if self.manifest else ["forward"]
+        self.method, self.signature = method if method in self.methods else self.methods[0], None
         if self.manifest:
             check_files(path.parent, self.manifest)
-            self.method = next(iter(self.manifest.methods))
             self.signature = signature = self.manifest.methods[self.method].signature
             ports = signature.inputs[: signature.arguments.count()], signature.returned
             self.inputs, self.outputs = ([port.name for port in side] for side in ports)

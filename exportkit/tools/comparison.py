@@ -61,41 +61,59 @@ def _judged(
 
 
 def compare_with(path: Path, other: Any, examples: Sequence[Any] | None, outputs: Any, options: Verify) -> Report:
-    """With a metric, that alone decides."""
+    """The examples, the data and the metric are for the file's first method."""
     file = AnyFile(path)
     with console.quiet(), host_by_default(), inference(HOST), plain_kernels():
-        reference: Reference
         if isinstance(other, (str, os.PathLike)):
-            reference = EarlierFile(file, AnyFile(as_path(other)), examples, options)
+            earlier = AnyFile(as_path(other), file.method)
+            checks = _compare(file, EarlierFile(file, earlier, examples, options), options, False)
+            later = [name for name in earlier.methods if name != earlier.method]
+            plain = Verify(options.devices, options.rtol, options.atol)
+            checks += [check for name in later for check in _compare_method(name, file, earlier, plain)]
         else:
             if examples is None and options.data is not None:
                 first, data = _first_batch(other, options.data)
                 examples, options = [first], dataclasses.replace(options, data=data)
-            reference = LiveModel(file, other, examples, outputs, options)
-        check_ranges_are_known(options, [*(reference.inputs or ()), *(file.outputs or ())])
-        devices, checks = devices_to_check(options, file.backend, file.device_type, file.runs_on)
-        fitted = _Fitted(file, reference)
-        if fitted.lacking:  # a file may keep a part of a model's result, but a release may not lose an output
-            status: Status = "not run" if isinstance(reference, LiveModel) and outputs is None else "failed"
-            checks.append(Check("outputs", "all", status, f"the file lacks {listing(fitted.lacking, 12)}", kind="gate"))
-        runs = {str(device): functools.partial(fitted.run, file.open(device)) for device in devices}
-        calls = [(f"example {number}", call, True) for number, call in enumerate(reference.examples, 1)]
-        calls += [(name, call, not reference.examples) for name, call in reference.made_up]
-        for (label, run), (name, call, is_example) in itertools.product(runs.items(), () if options.metric else calls):
-            checks.append(check := _judged(name, label, call, run, fitted, is_example))
-            if check.status == "failed":
-                checks[-1] = dataclasses.replace(check, detail=check.detail + fitted.place_of_fault(call))
-                break
-        else:
-            if has_gate(options, file.outputs or ()):
-                checks += run_gate(
-                    options,
-                    fitted.data(options) or [call for _, call, is_own in calls if is_own],
-                    fitted.answer,
-                    runs,
-                    file.outputs or (),
-                )
+            later, reference = [], LiveModel(file, other, examples, outputs, options)
+            checks = _compare(file, reference, options, outputs is None)
+    left = [name for name in file.methods[1:] if name not in later]
+    checks += [Check(name, "all", "not run", "there is nothing to compare this method with") for name in left]
     return Report(file.backend.name, checks=checks)
+
+
+def _compare_method(name: str, first: AnyFile, earlier: AnyFile, options: Verify) -> list[Check]:
+    """A further method of the earlier file, on its stored probes."""
+    if name not in first.methods:  # a native file alone may be one of several
+        return [
+            Check(name, "all", "failed" if first.manifest else "not run", "the file lacks this method", kind="gate")
+        ]
+    file, other = AnyFile(first.path, name), AnyFile(earlier.path, name)
+    if not other.stored_inputs():
+        return [Check(name, "all", "not run", "the earlier file has no stored probes for this method")]
+    checks = _compare(file, EarlierFile(file, other, None, options), options, False)
+    return [dataclasses.replace(check, probe=f"{name}: {check.probe}") for check in checks]
+
+
+def _compare(file: AnyFile, reference: Reference, options: Verify, may_keep_a_part: bool) -> list[Check]:
+    """A metric replaces the tolerance and the probes."""
+    check_ranges_are_known(options, [*(reference.inputs or ()), *(file.outputs or ())])
+    devices, checks = devices_to_check(options, file.backend, file.device_type, file.runs_on)
+    fitted = _Fitted(file, reference)
+    if fitted.lacking:  # a file may keep a part of a model's result, but a release may not lose an output
+        status: Status = "not run" if may_keep_a_part else "failed"
+        checks.append(Check("outputs", "all", status, f"the file lacks {listing(fitted.lacking, 12)}", kind="gate"))
+    runs = {str(device): functools.partial(fitted.run, file.open(device)) for device in devices}
+    calls = [(f"example {number}", call, True) for number, call in enumerate(reference.examples, 1)]
+    calls += [(name, call, not reference.examples) for name, call in reference.made_up]
+    for (label, run), (name, call, is_example) in itertools.product(runs.items(), () if options.metric else calls):
+        check = _judged(name, label, call, run, fitted, is_example)
+        if check.status == "failed":
+            return [*checks, dataclasses.replace(check, detail=check.detail + fitted.place_of_fault(call))]
+        checks.append(check)
+    if has_gate(options, file.outputs or ()):
+        data = fitted.data(options) or [call for _, call, is_own in calls if is_own]
+        checks += run_gate(options, data, fitted.answer, runs, file.outputs or ())
+    return checks
 
 
 class _Fitted(Reference):

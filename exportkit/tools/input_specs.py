@@ -111,21 +111,23 @@ def make_call(specs: Sequence[InputSpec]) -> tuple[Any, list[Any] | None]:
 
     from exportkit.calls.examples import Call
 
+    def free_dims(value: Any, spec: InputSpec) -> Any:
+        batch = {0: torch.export.Dim.AUTO} if isinstance(value, torch.Tensor) and value.ndim else {}
+        return batch | {index: name for index, name in enumerate(spec.dims) if name} or None
+
     generator = torch.Generator().manual_seed(0)
     args: list[tuple[Any, Any]] = []
     kwargs: dict[str, tuple[Any, Any]] = {}
     for spec in specs:
         value = from_file(spec.file) if spec.file else _random(spec, generator)
-        batch = {0: torch.export.Dim.AUTO} if spec.shape else {}
-        dims = batch | {index: name for index, name in enumerate(spec.dims) if name} or None
         if spec.keyword in kwargs:
             raise InputError(f"The input {spec.keyword} is given twice.")
         if spec.keyword:
-            kwargs[spec.keyword] = value, dims
+            kwargs[spec.keyword] = value, free_dims(value, spec)
         elif isinstance(value, dict):
-            kwargs |= {key: (part, None) for key, part in value.items()}
+            kwargs |= {key: (part, free_dims(part, spec)) for key, part in value.items()}
         else:
-            args += [(part, dims) for part in (value if isinstance(value, tuple) else [value])]
+            args += [(part, free_dims(part, spec)) for part in (value if isinstance(value, tuple) else [value])]
     call = Call(*(value for value, _ in args), **{key: value for key, (value, _) in kwargs.items()})
     named = any(name for spec in specs for name in spec.dims)
     return call, [dims for _, dims in (*args, *kwargs.values())] if named else None

@@ -39,18 +39,15 @@ def _plainly(got: Tensors, want: Tensors, names: Sequence[str], options: Verify,
     """Without a graph to measure rounding on: by the tolerance of the coarsest precision that a manifest names."""
     manifests = [file.manifest for file in files if file.manifest and file.manifest.precision]
     if options.tolerance:
-        return Verdict.of(
-            compare(got, want, names, list(map(FixedTolerance(*options.tolerance).allowed, want)), each_alone=True)
-        )
+        found = compare(got, want, names, list(map(FixedTolerance(*options.tolerance).allowed, want)), each_alone=True)
+        return Verdict.of(found.explained("within your rtol and atol"))
     if limit := sum(budget_of(one).limit for one in manifests if one.precision in INTEGER_PRECISIONS):
         if not (shapes := compare(got, want, names, [0.0] * len(got))).comparable:
             return Verdict.of(shapes)
         error = min(max(map(relative_error.error_of, got, want), default=0.0), 1e30)
-        return Verdict(
-            "passed" if error <= limit else "failed",
-            f"the relative L2 error is {error:.3f}, and the budget is {limit}",
-            error,
-        )
+        if error <= limit:
+            return Verdict("passed", f"within the budget of {limit:g} for the relative L2 error", error)
+        return Verdict("failed", f"the relative L2 error is {error:.3f}, and the budget is {limit}", error)
     lowest = max(
         (DTYPES[str(one.precision)] for one in manifests), key=lambda dtype: torch.finfo(dtype).eps, default=None
     )

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from typing import Any, get_args
 
-import sympy
 import torch
 from torch.fx import Node
 
@@ -14,7 +13,7 @@ from exportkit import _torch
 from exportkit.calls import trees
 from exportkit.calls.dynamic_shapes import Role
 from exportkit.calls.signature import Signature, TensorSpec
-from exportkit.errors import CaptureError, listing
+from exportkit.errors import CaptureError
 from exportkit.graph.blocks import prune
 from exportkit.graph.edit import aten, emit, emit_condition
 from exportkit.graph.guards import Guard
@@ -23,13 +22,11 @@ from exportkit.shapes import conditions, search
 from exportkit.shapes.conditions import Axis, Expr
 from exportkit.shapes.constraints import ValidSizes
 from exportkit.shapes.search import sizes_of
+from exportkit.shapes.wording import Wording
 from exportkit.stages.capture import argument_writes, invariance
 from exportkit.stages.capture.control_flow.shape_explorer import ShapeExplorer
 from exportkit.stages.capture.control_flow.shape_variant import ShapeVariant
 from exportkit.stages.capture.control_flow.value_paths import Scope, emit_branch, emit_tree
-
-_LONGEST_CONDITION = 200  # characters; nobody reads a longer formula
-_NOT_TINY = "inputs large enough that no size inside the model shrinks to 0 or 1"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -113,28 +110,13 @@ def _signature(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torc
             for name, (dtype, shape) in zip(names, values + held, strict=True)
         ]
 
-    shown = [guard for guard in valid.common if not (conditions.equal_axes(guard) or _is_in_the_names(guard, valid))]
-    shown += [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
-    texts = [_NOT_TINY if _limits_inner_size(guard) else _text(guard, valid, variant) for guard in shown]
+    choice = [valid.any_choice] if len(valid.choices) > 1 and not _exhaustive(valid.choices) else []
+    texts = Wording(valid.names, variant.sizes).summary([*valid.common, *choice])
     return Signature(
         arguments, entry.positional, entry.defaults, first.result,
-        ports(input_names, inputs), ports(output_names, outputs), list(dict.fromkeys(texts)), list(state),
+        ports(input_names, inputs), ports(output_names, outputs), texts, list(state),
         writes, entry.zeros,
     )  # fmt: skip
-
-
-def _is_in_the_names(guard: Expr, valid: ValidSizes) -> bool:
-    """True for an equation such as `past + new == new + past`, which says only that dims of one name are equal."""
-    if guard[0] != "eq" or not conditions.is_linear(guard) or not conditions.axes_in(guard) <= valid.names.keys():
-        return False
-    symbols = {axis: sympy.Symbol(name) for axis, name in valid.names.items()}
-
-    def formula(expr: Expr) -> Any:
-        if not isinstance(expr, tuple):
-            return expr
-        return symbols[expr[1:]] if expr[0] == "size" else conditions.OPERATORS[expr[0]](*map(formula, expr[1:]))
-
-    return formula(guard) is True
 
 
 def _exhaustive(choices: list[list[Expr]]) -> bool:
@@ -143,26 +125,6 @@ def _exhaustive(choices: list[list[Expr]]) -> bool:
         return False
     (one,), (other,) = choices
     return one[1:] == other[1:] and {one[0], other[0]} in ({"eq", "ne"}, {"le", "gt"}, {"lt", "ge"})
-
-
-def _limits_inner_size(guard: Expr) -> bool:
-    """True for a 0/1 guard on a derived size; it is reported in words."""
-    return conditions.is_zero_one_guard(guard) and len(list(conditions.leaves(guard))) > 2
-
-
-def _text(guard: Expr, valid: ValidSizes, variant: ShapeVariant) -> str:
-    def text(expr: Expr) -> str:
-        return conditions.text(expr, lambda axis: valid.names.get(axis) or str(variant.sizes[axis]))
-
-    match guard:
-        case ("eq", ("mod", size, int(step)), 0):
-            return f"{text(size)} is a multiple of {step}"
-    if len(whole := text(guard)) <= _LONGEST_CONDITION:
-        return whole
-    dims = listing(
-        dict.fromkeys(valid.names[axis] for axis in sorted(conditions.axes_in(guard)) if axis in valid.names)
-    )
-    return f"those values of {dims} at which the model's code takes a way that was captured"
 
 
 def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.Tensor]) -> Method:
@@ -175,6 +137,7 @@ def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.
     inputs = [scope.placeholder(key, fake) for key, fake in zip([*range(count), *state], fakes, strict=True)]
     state_values = dict(zip(state, fakes[count:], strict=True))
     made: dict[Any, Node] = {}
+    wording = Wording(valid.names, variant.sizes)
 
     def require(condition: Expr, text: str) -> None:
         if isinstance(test := emit_condition(scope.graph, condition, inputs, made), Node):
@@ -188,15 +151,14 @@ def assemble(explorer: ShapeExplorer, valid: ValidSizes, state: dict[str, torch.
         if pair := conditions.equal_axes(guard):
             require(guard, " and ".join(str(signature.inputs[index]) for index, _ in pair))
         else:
-            text = _text(guard, valid, variant)
-            require(guard, f"{_NOT_TINY} ({text})" if _limits_inner_size(guard) else text)
+            require(guard, wording.message(guard))
 
     # Variants that compute alike need no branch between them.
     distinct: dict[ShapeVariant, list[Expr]] = {}
     for other, choice in zip(explorer.variants, valid.choices, strict=True):
         distinct.setdefault(other.same_as or other, []).append(conditions.all_of(choice))
     if len(explorer.variants) > 1 and not _exhaustive(valid.choices):
-        require(valid.any_choice, _text(valid.any_choice, valid, variant))
+        require(valid.any_choice, wording.message(valid.any_choice))
 
     def dispatch(inner: Scope, remaining: list[tuple[ShapeVariant, list[Expr]]]) -> list[Node]:
         (chosen, tests), *rest = remaining

@@ -25,6 +25,7 @@ from exportkit.checking.options import Quantize, Verify
 from exportkit.checking.probe import Probe, share_scales
 from exportkit.errors import InputError, PassError, listing, suggestion
 from exportkit.graph import interpreter
+from exportkit.graph.edit import aten
 from exportkit.graph.fold_batch_norm import fold_batch_norm
 from exportkit.graph.program import Program, module_of, operator_name
 from exportkit.graph.quantization import Int8Scheme
@@ -36,6 +37,7 @@ _AIM = 0.75  # of the budget; the rest is left for inputs that the search has no
 _MADE_UP_AIM = 0.9  # on synthetic probes, which are further from the calibration than such inputs are
 _HELD_OUT_EVERY, _MAX_TRIAL_CALLS, _MAX_RANKING_CALLS = 4, 8, 2
 _WIDEST_BUDGET = 0.5
+_LEFT_IN_FLOAT = (aten.conv3d, aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
 _LEAST_WORK = 0.1  # below this share of the multiplications, a file is int8 in name only
 
 
@@ -246,7 +248,8 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe], goal: G
             message = (
                 f"{name} has no convolution or linear layer that could run in {precision}, outside branches and loops."
             )
-            raise PassError(message, fix="if it has, look for NaN in the calibration data; else leave precision unset.")
+            fix = "if it has a linear layer or a plain 1-D or 2-D convolution, look for NaN in the calibration data; "
+            raise PassError(message, fix=fix + "else leave precision unset.")
         chosen, kept = search.choose()
         total = sum(layer.work for layer in search.layers)
         share = 1 - sum(layer.work for layer in kept) / total if total else float(not kept)
@@ -258,6 +261,8 @@ def apply(program: Program, scheme: Int8Scheme, probes: Sequence[Probe], goal: G
             )
         used = "" if goal.gate and not goal.wishes.budget else f", using {search.error(chosen):.2f} of the budget"
         notes.append(f"{name}: {share:.0%} of the layers' multiplications run in {precision}{used}")
+        if any(_torch.packet(node.target) in _LEFT_IN_FLOAT for node in program.only(name).nodes()):
+            notes.append(f"{name}: 3-D and transposed convolutions stay in fp32, and do not count in that share")
         if kept:
             names = (module_of(node) or operator_name(node) for layer in kept for node in layer.nodes)
             form = {"static": "fp32", "dynamic": "float arithmetic"}.get(goal.wishes.activations or "", "more bits")

@@ -13,7 +13,7 @@ from exportkit.extension.registry import active_adapters, all_adapters, answers
 
 
 def default_example(model: nn.Module) -> Call:
-    *_, core = wrappers.layers(model)
+    core = wrappers.unwrapped(model)
     parameters = wrappers.signature_of(model, "forward").parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for adapters in (active_adapters, all_adapters):  # a model may follow a library's conventions without importing it

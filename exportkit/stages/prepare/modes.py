@@ -38,7 +38,7 @@ def _matter(view: View, entries: Sequence[BoundMethod], modules: Sequence[nn.Mod
 
 
 def refuse_mixed_modes(view: View, entries: Sequence[BoundMethod]) -> None:
-    *_, core = wrappers.layers(view.model)
+    core = wrappers.unwrapped(view.model)
     if not view.was_training or getattr(core, "training", False) or not _matter(view, entries, view.was_training):
         return
     usual = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase, nn.MultiheadAttention, nn.RNNBase)

@@ -127,7 +127,7 @@ def _not_a_module(model: Any) -> InputError:
 
 
 def _dim_roles(model: nn.Module, path: str, tensor: torch.Tensor) -> dict[int, Role]:
-    *_, core = wrappers.layers(model)
+    core = wrappers.unwrapped(model)
     roles = {dim: role for given in answers("dim_roles", core, path, tensor) for dim, role in given.items()}
     if any(role not in get_args(Role) or not -tensor.ndim <= dim < tensor.ndim for dim, role in roles.items()):
         known = f"it has {tensor.ndim} dims, and the roles are {listing(get_args(Role))}"
@@ -186,7 +186,7 @@ def _resolve(request: Request) -> tuple[nn.Module, Wanted, Any]:
             raise InputError(f"{name!r} cannot be a method's name here: it is given twice, reserved or no identifier.")
         wanted[name] = name, calls_in(examples, f"methods[{name!r}]")
 
-    *_, core = wrappers.layers(model)
+    core = wrappers.unwrapped(model)
     for adapter in active_adapters():
         for at, given in wanted.values():
             given[:] = [next(answers("normalize_call", core, at, call, adapters=[adapter]), call) for call in given]

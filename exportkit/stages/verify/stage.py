@@ -126,30 +126,31 @@ class _CrossCheck:
 
     def gate(self, options: Verify) -> None:
         """The user's data is read once, so the file is open on all devices meanwhile."""
-        first = next(probe for probe in self.reference.probes if probe.is_example)
-        names = [port.name for port in self.files.program.methods[first.entry.name].signature.returned]
         ran = {
             label: place
             for label, place in self.checked.items()
             if any((c.device, c.status) == (label, "passed") for c in self.found.checks)
         }
-        if ran and has_gate(options, names):
-            replicas = [Replica(f.backend, f.path.parent, f.manifest, device) for f, device in ran.values()]
-            segments = Segments(lambda: self.files.program, self.lowering.open)
-            examples = first.entry.examples
-            calls = examples if options.data is None else flat_calls(options.data, first.signature)
-            with plain_kernels():
-                self.found.checks += run_gate(
-                    options,
-                    calls,
-                    lambda call: answer_of(first, call, self.checker.accuracy, segments),
-                    {
-                        label: replica.from_the_start(first.entry.name)
-                        for label, replica in zip(ran, replicas, strict=True)
-                    },
-                    names,
-                )
         self.checked.clear()
+        for name, method in self.files.program.methods.items() if ran else ():
+            if has_gate(options, outputs := [port.name for port in method.signature.returned]):
+                self.found.checks += self._gate_method(name, outputs, options, ran)
+            options = Verify(ranges=options.ranges)  # the data and the metric are for the first method
+
+    def _gate_method(
+        self, name: str, outputs: list[str], options: Verify, places: dict[str, tuple[Files, Device]]
+    ) -> list[Check]:
+        first = next(probe for probe in self.reference.probes if probe.is_example and probe.entry.name == name)
+        runs = {
+            label: Replica(files.backend, files.path.parent, files.manifest, device).from_the_start(name)
+            for label, (files, device) in places.items()
+        }
+        segments = Segments(lambda: self.files.program, self.lowering.open)
+        calls = first.entry.examples if options.data is None else flat_calls(options.data, first.signature)
+        with plain_kernels():
+            return run_gate(
+                options, calls, lambda call: answer_of(first, call, self.checker.accuracy, segments), runs, outputs
+            )
 
     def before_rounding(self) -> None:
         """A budget could hide a small fault, so the graph first passes the whole check in float32."""
@@ -184,6 +185,8 @@ def cross_check(
     run.raise_if_failed()
     if accuracy.needs_float_check:
         run.before_rounding()
+    if goal and goal.wishes.activations == "dynamic":
+        found.no_split = dict.fromkeys(manifest.methods, "its int8 ranges follow each call's whole batch")
     if goal:
         run.reference = reference = dataclasses.replace(
             reference, probes=[*reference.probes, *goal.calibration.held_out]

@@ -56,6 +56,6 @@ def load_weights[Model: nn.Module](
 
 
 def _converted(model: nn.Module, states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
-    *_, core = wrappers.layers(model)
+    core = wrappers.unwrapped(model)
     found = {place: next(answers("convert_checkpoint", core, state), None) for place, state in states.items()}
     return {place: state for place, state in found.items() if state}

@@ -21,7 +21,7 @@ class _Variable(type):
 
 
 class LegacyMethods(TorchFunctionMode):
-    """Replaces `.data`, `.new` and `.type` by their modern equivalents."""
+    """Replaces `.data`, `.new`, `.type` and byte masks by their modern equivalents."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -30,6 +30,8 @@ class LegacyMethods(TorchFunctionMode):
             return legacy_type("Tensor", args[0].dtype, place=args[0].device)(*args[1:])
         if func is torch.Tensor.type and len(args) > 1 and isinstance(args[1], LegacyType):
             return args[0].to(args[1].dtype)
+        if func is torch.where and len(args) > 1 and args[0].dtype == torch.uint8:
+            args = args[0].bool(), *args[1:]
         return func(*args, **kwargs or {})
 
 
