@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 NEWEST_TESTED_TORCH = (2, 16)
 
 
