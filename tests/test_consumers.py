@@ -183,11 +183,14 @@ print(model(numpy.load("images.npy"))[0].argmax(1).tolist())
 
 
 @pytest.mark.parametrize(("version", "opsets"), [("1.15.0", range(13, 19)), ("1.16.0", [19]), ("1.17.0", [20])])
-@pytest.mark.skipif(sys.version_info[:2] > (3, 11), reason="those runtimes have no wheels for this Python")
 def test_oldest_onnxruntime_of_each_opset(version, opsets, tmp_path):
     import timm
 
-    start = installed(tmp_path / "old", "--no-deps", f"onnxruntime=={version}", "numpy<2")
+    uv = [sys.executable, "-m", "uv"]
+    if subprocess.run([*uv, "venv", "--python", "3.11", tmp_path / "old"]).returncode:
+        pytest.skip("those runtimes need Python 3.11")
+    old = tmp_path / "old/bin/python"
+    subprocess.run([*uv, "pip", "install", "--python", old, f"onnxruntime=={version}", "numpy<2"], check=True)
     models = {
         "vit": timm.create_model("test_vit", img_size=64).eval(),
         "convnext": timm.create_model("test_convnext").eval(),
@@ -207,4 +210,5 @@ for file in glob.glob("*.onnx"):
     numpy.testing.assert_allclose(got, numpy.load(file.split(".")[0] + ".npy"), atol=1e-4, err_msg=file)
     print(onnxruntime.__version__)
 """
-    assert python(start + code, cwd=tmp_path).split() == [version] * len(models) * len(opsets)
+    printed = subprocess.check_output([old, "-c", code], cwd=tmp_path, text=True)
+    assert printed.split() == [version] * len(models) * len(opsets)

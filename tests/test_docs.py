@@ -1,4 +1,6 @@
 import ast
+import contextlib
+import io
 import os
 import re
 import shutil
@@ -18,7 +20,9 @@ from exportkit import plugin
 from support import convnet, jit, python
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# Each is followed from top to bottom, and shows what its steps print.
+GUIDES = [page for page in PAGES if page.name == "tutorial.md" or page.parent.name == "how-to"]
 
 
 NET = "import torch\nbuild = lambda: torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 4), torch.nn.Flatten())\n"
@@ -53,7 +57,7 @@ def lay_out_files(text):
 
 
 def examples(language):
-    for page in PAGES:
+    for page in sorted({*PAGES} - {*GUIDES}):
         if blocks := re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
             slow = language == "sh" or "from_pretrained" in "".join(blocks)
             yield pytest.param(page, blocks, id=page.name, marks=[pytest.mark.slow] * slow)
@@ -77,6 +81,40 @@ def test_commands_run(page, blocks, tmp_path, monkeypatch):
     lines = [line for line in "".join(blocks).splitlines() if not line.startswith(SETUP)]
     done = subprocess.run(["bash", "-exc", "\n".join(lines)], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout, done.stdout + done.stderr
+
+
+def follow(page):
+    """Runs each step here. Yields each output that the page shows, and what the step before it printed."""
+    variables, printed = {}, ""
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        if language == "text":
+            yield block, printed
+        elif file := re.match(r"# (\w+\.py)\n", block):
+            Path(file[1]).write_text(block)
+        elif language == "sh":
+            printed = subprocess.check_output(["bash", "-ec", block], text=True)
+        else:
+            with contextlib.redirect_stdout(io.StringIO()) as stream:
+                exec(block, variables)
+            printed = stream.getvalue()
+
+
+def rows_without_figures(text):
+    """Figures and bars differ from machine to machine, and with them where a row is folded."""
+    rows = re.sub(r"\n {11}", " ", text).splitlines()
+    return {" ".join(re.sub(r"-?\d[\d.e+-]*|#+|(?<=check)s", "", row).split()) for row in rows}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * ("from_pretrained" in p.read_text())) for p in GUIDES],
+)
+def test_guide_prints_what_it_shows(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for shown, printed in follow(page):
+        assert shown and rows_without_figures(shown) <= rows_without_figures(printed), printed
 
 
 def test_links_lead_somewhere():

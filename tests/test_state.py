@@ -1,4 +1,5 @@
 import copy
+import importlib
 import sys
 
 import pytest
@@ -186,9 +187,7 @@ def test_import_during_a_call_is_not_undone(tmp_path, monkeypatch):
     table = sys.modules
 
     def compute(_, x):
-        import imported_late
-
-        return x * imported_late.factor * (table is not None)
+        return x * importlib.import_module("imported_late").factor * (table is not None)
 
     exportkit.export(Net(compute), *rows(2))
     assert sys.modules.pop("imported_late").factor == 3

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import exportkit
-from support import BACKENDS, assert_same, check
+from support import BACKENDS, assert_same, check, python
 
 SMALL = {
     "vocab_size": 40,
@@ -64,3 +64,11 @@ def test_tokenizer_output_is_taken_as_keywords():
     assert "train mode" not in str(artifact.report) and "IndexError" not in str(artifact.report)
     with pytest.raises(exportkit.InputError, match="lacks attention_mask, token_type_ids"):
         artifact(ids)
+
+
+def test_other_model_exports_beside_a_partly_imported_library():
+    python("""
+import sys, torch, exportkit, transformers.modeling_utils
+sys.modules.pop("transformers.masking_utils", None)
+assert exportkit.export(torch.nn.Linear(6, 3), torch.randn(2, 6)).report.status == "passed"
+""")

@@ -88,7 +88,7 @@ def substitutes(model: torch.nn.Module, hide_tracing: bool) -> Iterator[Swap]:
     if (library := sys.modules.get("transformers.modeling_utils")) and not hide_tracing:
         functions = library.ALL_ATTENTION_FUNCTIONS
         yield MASKED_ATTENTION.swap(functions, "get_interface", _attention_lookup(functions))
-        masks = sys.modules["transformers.masking_utils"]
+    if (masks := sys.modules.get("transformers.masking_utils")) and not hide_tracing:
         yield MASK_LENGTHS.swap(masks, "prepare_padding_mask", padded_mask)
         yield MASK_LENGTHS.swap(masks, "_ignore_causal_mask_sdpa", lambda *_, **__: False)  # its answer in any export
         yield MASK_LENGTHS.swap(masks, "_ignore_bidirectional_mask_sdpa", _hides_nothing)

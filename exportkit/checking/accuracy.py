@@ -138,7 +138,10 @@ class Budget(Accuracy):
                 return Verdict("not run", f"it is unlike your data: {detail}")
             if detail:
                 return Verdict("failed", detail, min(error, 1e30))
-        return Verdict("passed", f"within the budget of {self.limit:g} for the relative L2 error", worst)
+        within_budget = f"within the budget of {self.limit:g} for the relative L2 error"
+        return Verdict(
+            "passed", within_budget if self.limit < 1 else "your metric decides, in place of a budget", worst
+        )
 
 
 def _seen_errors(got: Tensor, target: Target) -> Tensor:

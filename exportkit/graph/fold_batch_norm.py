@@ -11,6 +11,7 @@ from exportkit.graph.edit import arguments, aten, remove_dead_nodes, replace
 from exportkit.graph.program import Program
 
 _PRODUCERS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear)
+from exportkit.reporting.text import counted
 
 
 def _fold(program: Program, norm: Node) -> bool:
@@ -53,4 +54,4 @@ def fold_batch_norm(program: Program) -> list[str]:
     count = sum(_fold(program, node) for node in program.nodes() if node.target is aten.batch_norm.default)
     for graph in program.graphs():
         remove_dead_nodes(graph)
-    return [f"{count} batch norms were folded into the layers before them"] if count else []
+    return [f"{counted(count, 'batch norm')} folded into the layer before"] if count else []

@@ -191,11 +191,14 @@ class _Search:
     def _ranked(self) -> list[Layer]:
         """The most harmful first, for the work that they save."""
         sensitivities = [self._sensitivity(probe) for probe in self.probes[:_MAX_RANKING_CALLS]]
-        usual = max(1, *(layer.work for layer in self.layers))  # for a table, which saves memory instead
-        return sorted(
-            self.layers,
-            key=lambda layer: -sum(sensitivity[layer] for sensitivity in sensitivities) / (layer.work or usual),
-        )
+        # A table saves memory instead, so it counts as a layer with as many weights would.
+        working = [layer for layer in self.layers if layer.work]
+        per_weight = sum(layer.work for layer in working) / sum(layer.size for layer in working) if working else 1
+
+        def harm(layer: Layer) -> float:
+            return sum(sensitivity[layer] for sensitivity in sensitivities) / (layer.work or layer.size * per_weight)
+
+        return sorted(self.layers, key=harm, reverse=True)
 
     def choose(self) -> tuple[list[Layer], list[Layer]]:
         """The layers as they are to run, and those that needed more bits."""

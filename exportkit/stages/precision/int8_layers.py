@@ -87,6 +87,10 @@ class Layer(ABC):
         sizes = {node: [_torch.example_value(n) or 1 for n in node.meta["val"].shape] for node in self.nodes}
         return sum(math.prod(sizes[node]) * self.weights[node][0].numel() for node in self.nodes)
 
+    @property
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.weights.values())
+
     def wider(self) -> Layer | None:
         """The same with more bits. None is float32."""
         return None

@@ -40,7 +40,9 @@ def check_view(prepared: Prepared, probes: Sequence[Probe], autocast: set[torch.
         if view.collectives and not prepared.originals and torch.distributed.get_world_size() > 1:
             return Verdict("not run", "its collectives would need every rank")
         if isinstance(result := prepared.original(probe.entry, number), Exception):
-            return Verdict("not run", f"it cannot run here as it is ({type(result).__name__})")
+            return Verdict(
+                "not run", f"the model does not run on this machine as you passed it ({type(result).__name__})"
+            )
         try:
             got = flat_outputs(result.result, result.arguments, probe.signature)
         except OtherStructure as error:
