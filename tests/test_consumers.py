@@ -104,7 +104,7 @@ def embedder(tmp_path_factory):
         torch.save(dict(model.tokenizer(texts, padding=True, return_tensors="pt")), calibration / f"{number}.pt")
     rounding = "--activations", "dynamic", "--calibration", calibration
     (metric := calibration / "metric.py").write_text(WORST_COSINE)
-    rounding += "--data", calibration, "--metric", f"{metric}:worst_cosine", "--at-least", "0.995"
+    rounding += "--data", calibration, "--metric", f"{metric}:worst_cosine", "--at-least", "0.998"
     command("export", f"hf:{EMBEDDER}", *rounding, "--layout", "huggingface", "-o", folder)
     assert (folder / "model.onnx").stat().st_size < 1.3 * 23e6
     return folder, model.encode(SENTENCES)

@@ -19,11 +19,12 @@ from exportkit_onnx.graph_walk import graphs_in
 
 del ops  # imported to fill the registry
 _OPSET = onnxscript.opset18
-# The operator sweep found these to differ from torch for some arguments.
+# These differ from torch for some arguments, or crash onnxruntime.
 _UNFAITHFUL = {
     f"aten::{name}"
     for name in """
     cross special_erfcx cross_entropy_loss _scaled_dot_product_flash_attention_for_cpu linspace lstm.input gru.input
+    embedding_bag embedding_bag.padding_idx
     """.split()
 }
 

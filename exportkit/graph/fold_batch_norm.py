@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from exportkit.graph.edit import arguments, aten, remove_dead_nodes, replace
 from exportkit.graph.program import Program
+from exportkit.reporting.text import counted
 
 _PRODUCERS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.linear)
-from exportkit.reporting.text import counted
 
 
 def _fold(program: Program, norm: Node) -> bool:

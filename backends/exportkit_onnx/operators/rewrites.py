@@ -227,7 +227,7 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> Any:
     """Only the first result is meant for callers; the others serve the backward pass."""
-    bags = offsets.shape[0] - include_last_offset
+    bags = offsets.shape[0] - int(include_last_offset)
     starts = offsets.new_zeros(indices.shape[0] + 1).index_add(0, offsets, torch.ones_like(offsets))
     owners = starts.cumsum(0)[:-1] - 1
     if padding_idx is not None and padding_idx >= 0:
