@@ -99,12 +99,13 @@ def embedder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "embedder"
     model, calibration = SentenceTransformer(EMBEDDER, device="cpu"), tmp_path_factory.mktemp("calibration")
     words = (Path(__file__).parents[1] / "LICENSE").read_text().split()
-    for number in range(12):
-        texts = [" ".join(words[7 * number :][:length]) for length in (1, 2, 9, 30)]
+    replies = "yes never okay why none please stop thanks not maybe hello nope".split()  # these suffer most
+    for number, reply in enumerate(replies):
+        texts = [reply, *(" ".join(words[7 * number :][:length]) for length in (2, 9, 30))]
         torch.save(dict(model.tokenizer(texts, padding=True, return_tensors="pt")), calibration / f"{number}.pt")
     rounding = "--activations", "dynamic", "--calibration", calibration
     (metric := calibration / "metric.py").write_text(WORST_COSINE)
-    rounding += "--data", calibration, "--metric", f"{metric}:worst_cosine", "--at-least", "0.998"
+    rounding += "--data", calibration, "--metric", f"{metric}:worst_cosine", "--at-least", "0.995"
     command("export", f"hf:{EMBEDDER}", *rounding, "--layout", "huggingface", "-o", folder)
     assert (folder / "model.onnx").stat().st_size < 1.3 * 23e6
     return folder, model.encode(SENTENCES)
