@@ -138,3 +138,13 @@ def test_report_says_what_int8_leaves_out():
     model = torch.nn.Sequential(torch.nn.ConvTranspose2d(4, 4, 3), torch.nn.Conv2d(4, 8, 3))
     report = exportkit.export(model, torch.randn(8, 4, 12, 12), precision="int8").report
     assert any("transposed convolutions stay in fp32" in note for note in report.changed)
+
+
+def test_dynamic_layer_that_falls_back_computes_in_float():
+    """One loud value in each row spoils any rounding of the input, also in blocks."""
+    model, x = torch.nn.Linear(256, 32), torch.randn(64, 256)
+    x[torch.arange(64), torch.arange(64)] = 3000
+    model.weight.data[:, :64] = 0
+    artifact = exportkit.export(model, x, precision=Quantize(activations="dynamic", data=[x] * 4))
+    assert any("kept in float arithmetic" in note for note in artifact.report.changed)
+    assert (artifact(x) - model(x)).norm() < 0.02 * model(x).norm()

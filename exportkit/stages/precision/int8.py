@@ -198,7 +198,9 @@ class _Search:
         def harm(layer: Layer) -> float:
             return sum(sensitivity[layer] for sensitivity in sensitivities) / (layer.work or layer.size * per_weight)
 
-        return sorted(self.layers, key=harm, reverse=True)
+        ranked = sorted(self.layers, key=harm, reverse=True)
+        # A dynamic layer stays as small when it falls back, and a table does not.
+        return sorted(ranked, key=lambda layer: not layer.work) if self.goal.wishes.activations == "dynamic" else ranked
 
     def choose(self) -> tuple[list[Layer], list[Layer]]:
         """The layers as they are to run, and those that needed more bits."""

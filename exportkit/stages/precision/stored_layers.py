@@ -67,7 +67,7 @@ class DynamicLinear(Linear):
         return {node: (steps.T, scales[:, 0]) for node, (steps, scales) in rounded.items()}
 
     def wider(self) -> Layer:
-        return WeightsOnlyLinear(self.weights, self.scheme, 8, self.seen)
+        return FloatLinear(self.weights, self.scheme, 8, self.seen)
 
     def _product(self, node: Node, x: Tensor) -> Tensor:
         return dynamic_product(x, *self._parts[node])
@@ -90,6 +90,10 @@ class WeightsOnlyLinear(Layer):
         super().__init__(list(weights), weights, scheme)
         self.bits, self._seen = bits, seen
 
+    @property
+    def block(self) -> int:
+        return _BLOCKS[self.bits]
+
     @functools.cached_property
     def _parts(self) -> dict[Node, tuple[Tensor, Tensor]]:
         importance = self._seen.power + self._seen.power.mean()
@@ -100,7 +104,7 @@ class WeightsOnlyLinear(Layer):
 
     def imitate(self, node: Node, args: Any, kwargs: Any) -> Tensor:
         x, _, bias = self.operands(node, args, kwargs)
-        product = x @ quantized_weight(*self._parts[node], self.bits, _BLOCKS[self.bits])
+        product = x @ quantized_weight(*self._parts[node], self.bits, self.block)
         return product if bias is None else product + bias
 
     def mark(self, program: Program) -> None:
@@ -111,13 +115,23 @@ class WeightsOnlyLinear(Layer):
         x, weight, bias = linear_parts(node)  # type: ignore[misc]
         with graph.inserting_before(node):
             steps, scales = _stored(program, node, weight, *self._parts[node])
-            form = self.bits, _BLOCKS[self.bits]
+            form = self.bits, self.block
             matrix = emit(graph, node, quantized_weight, steps, scales, *form, val=steps.meta["val"].float())
             result = emit(graph, node, aten.matmul.default, x, matrix, val=node.meta["val"])
             if bias:  # onnxruntime would merge a sum into a Gemm, which takes no such matrix
                 negated = emit(graph, node, aten.neg.default, bias, val=bias.meta["val"])
                 result = emit(graph, node, aten.sub.Tensor, result, negated, val=node.meta["val"])
             replace(node, result)
+
+
+class FloatLinear(WeightsOnlyLinear):
+    """Stored in int8, and computed in float32. Beside a matrix in blocks, onnxruntime would round the input again."""
+
+    block = 0
+
+    @functools.cached_property
+    def _parts(self) -> dict[Node, tuple[Tensor, Tensor]]:
+        return {node: _steps(weight.T.contiguous(), [0], 127) for node, weight in self.weights.items()}
 
 
 class WeightsOnlyConvolution(Layer):

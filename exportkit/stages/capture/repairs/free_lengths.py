@@ -21,7 +21,7 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: An
 
 
 def _window(alpha: float, length: Any, periodic: bool = True, *, dtype: Any = None, device: Any = None) -> Tensor:
-    window = alpha - (1 - alpha) * (2 * math.pi * _fractions(length, length - (not periodic), device)).cos()
+    window = alpha - (1 - alpha) * (2 * math.pi * _fractions(length, length - int(not periodic), device)).cos()
     is_single = torch.scalar_tensor(length, dtype=torch.int64, device=device) == 1
     return torch.where(is_single, 1, window).to(dtype or torch.get_default_dtype())
 
