@@ -230,8 +230,17 @@ def test_every_method_is_compared_with_the_earlier_file(tmp_path):
     part = exportkit.export(Coder(3), methods={"encode": CALLS["encode"]}, path=tmp_path / "part.onnx").path
     with pytest.raises(VerifyError, match="lacks this method"):
         exportkit.verify(part, old)
-    report = exportkit.verify(old, Coder(3), examples=CALLS["encode"])
-    assert [check.probe for check in report.checks if check.status == "not run"] == ["decode"]
+    with pytest.raises(VerifyError, match="decode"):
+        exportkit.verify(same, old, options=Verify(ranges={"y": (100, 200)}))
+    by_metric = Verify(data=CALLS["encode"], metric="cosine", at_least=0.9, strict=True)
+    for report in (
+        exportkit.verify(old, Coder(3), examples=CALLS["encode"], options=Verify(strict=True)),
+        exportkit.verify(wrong, old, options=by_metric),
+        exportkit.verify(old, part, options=Verify(strict=True)),
+    ):
+        assert [check.probe for check in report.checks if check.status == "not run"] == ["decode"]
+    last = exportkit.export(Coder(3), methods={"decode": CALLS["decode"]}, path=tmp_path / "last.onnx").path
+    assert exportkit.verify(old, last).status == "passed"
 
 
 def test_range_holds_for_a_later_method():

@@ -87,7 +87,7 @@ def test_conditions_on_one_dim_read_as_its_range():
     shapes = ({0: "batch", 2: "height", 3: "width"},)
     artifact = exportkit.export(model, torch.randn(2, 3, 24, 30), dynamic_shapes=shapes)
     valid = artifact.manifest.methods["forward"].signature.valid
-    assert valid[:3] == ["batch >= 1", "height >= 11", "width >= 11"] and "//" not in "".join(valid)
+    assert valid == ["batch >= 1", "height >= 11", "width >= 11"]
 
 
 @given(st.data())

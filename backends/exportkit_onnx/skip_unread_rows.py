@@ -69,4 +69,4 @@ def _skip_in(graph: Graph) -> int:
 
 def skip_unread_rows(program: Program) -> list[str]:
     count = sum(map(_skip_in, program.graphs()))
-    return [f"{count} linear layers compute only the row that is read"] if count else []
+    return [f"only the row that is read is computed in {count} of the linear layers"] if count else []

@@ -106,9 +106,10 @@ def run_gate(
     totals, skipped = dict.fromkeys(files, 0.0), dict.fromkeys(files, 0)
     worst = dict.fromkeys(files, (0.0, ""))  # the largest error that passed, and why it did
     rows = count = 0
+    source = "the examples" if options.data is None else "the data"
     for count, call in enumerate(calls, 1):
-        progress(f"checking batch {count} of the data")
-        answer, name = ask(call), f"batch {count} of the data"
+        progress(f"checking batch {count} of {source}")
+        answer, name = ask(call), f"batch {count} of {source}"
         rows += rows_of(call)
         for label, run in files.items():
             try:
@@ -126,7 +127,7 @@ def run_gate(
             skipped[label] += verdict.status == "not run"
             if options.metric:
                 totals[label] += rows_of(call) * score(options, answer.as_result(got), answer.as_result(answer.outputs))
-    name, checks = f"{count} batches of {'the examples' if options.data is None else 'the data'}", []
+    name, checks = f"{count} batches of {source}", []
     for label, total in totals.items():
         if options.at_least is None:
             largest, reason = worst[label]
@@ -145,12 +146,12 @@ def has_gate(options: Verify, outputs: Collection[str]) -> bool:
 
 
 def strictly(checks: Iterable[Check]) -> list[Check]:
-    """A made-up input that the model itself rejects leaves nothing about the file open."""
+    """An input that the model itself rejects leaves nothing open, nor does a method that was not asked about."""
     return [
         dataclasses.replace(
             check, status="failed", detail=f"it was not run, which strict does not allow: {check.detail}", kind="gate"
         )
-        if check.status == "not run" and check.kind != "model"
+        if check.status == "not run" and check.kind not in ("model", "method")
         else check
         for check in checks
     ]

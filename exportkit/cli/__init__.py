@@ -368,7 +368,7 @@ def batch(
     for result in results:
         if result.error:
             print("\n" + folded(f"{result.name}, {result.backend} (see {out / str(result.log)}):\n{result.error}"))
-    print(f"\n{tally(results)}" + ("" if dry_run else f"; see {out / 'index.html'}"))
+    print("\n" + folded(tally(results) + ("" if dry_run else f"; see {out / 'index.html'}")))
     if any(result.error for result in results):
         raise typer.Exit(1)
 

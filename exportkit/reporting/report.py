@@ -44,7 +44,8 @@ class Check:
     error: float | None = None  # the largest difference, relative to the output's magnitude
     essential: bool = False  # unless this one passes, the file counts as unchecked
     # What was run: the file; the model with its wrappers; the plain model, which had no answer; the user's gate.
-    kind: Literal["file", "original", "model", "gate"] = "file"
+    # Or nothing was, as the caller gave no reference for a further method.
+    kind: Literal["file", "original", "model", "gate", "method"] = "file"
 
     @property
     def reason(self) -> str:

@@ -114,6 +114,31 @@ class Wording:
                 return dim, range(*(bisect.bisect_left(_SIZES, end, key=key) for end in (value, value + 1)))
         return None
 
+    def _least(self, expr: Expr, low: Mapping[str, int]) -> float:
+        """A lower bound of the formula, given those of the dims."""
+        match expr:
+            case int():
+                return expr
+            case ("size", index, dim):
+                return low[self._names[index, dim]] if (index, dim) in self._names else self._sizes[index, dim]
+            case ("add", left, right):
+                return self._least(left, low) + self._least(right, low)
+            case ("mul", *factors) if min(least := [self._least(factor, low) for factor in factors]) >= 0:
+                return math.prod(least)
+            case ("floordiv", inner, int(divisor)) if divisor > 0 and (bound := self._least(inner, low)) > -math.inf:
+                return bound // divisor
+        return -math.inf
+
+    def _follows_from(self, low: Mapping[str, int], guard: Expr) -> bool:
+        match guard:
+            case ("ne" | "gt", formula, int(value)) | ("ne" | "lt", int(value), formula):
+                return self._least(formula, low) > value
+            case ("ge", formula, int(value)) | ("le", int(value), formula):
+                return self._least(formula, low) >= value
+            case ("or", left, right):
+                return self._follows_from(low, left) or self._follows_from(low, right)
+        return False
+
     def summary(self, guards: Iterable[Expr]) -> list[str]:
         """Each dim's range, and then the other conditions."""
         dims = list(dict.fromkeys(self._names[axis] for axis in sorted(self._names)))
@@ -133,5 +158,6 @@ class Wording:
         texts = []
         for dim in dims:
             texts += [f"{dim} >= {low[dim]}"] * (low[dim] > 0) + [f"{dim} <= {high[dim]}"] * (high[dim] < math.inf)
+        others = [guard for guard in others if not self._follows_from(low, guard)]
         texts += [_NOT_TINY if _limits_inner_size(guard) else self._exact(guard) for guard in others]
         return list(dict.fromkeys(texts))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from exportkit.artifact import layouts, store, stored_probes
 from exportkit.artifact.manifest import check_files, manifest_path, read_manifest
 from exportkit.artifact.replica import Replica, open_native
 from exportkit.calls import trees
+from exportkit.calls.signature import Signature
 from exportkit.errors import ArtifactError, ExportError, InputError, brief, listing
 from exportkit.extension.devices import Device, tensor_device
 from exportkit.extension.registry import can_rebuild, find_backend
@@ -31,9 +33,9 @@ def matching(names: Sequence[str] | None, others: Sequence[str] | None, count: i
 
 
 class AnyFile:
-    """One method of a file: the one that is named if the file has it, or else the first."""
+    """One method of a file, by default the first."""
 
-    def __init__(self, path: Path, method: str | None = None) -> None:
+    def __init__(self, path: Path) -> None:
         store.finish_pending(path := layouts.native_file(path))
         self.path, self.manifest = path, read_manifest(path) if path.name and manifest_path(path).exists() else None
         if not (self.manifest or path.exists()):  # without a `forward`, no native file has the artifact's own name
@@ -45,14 +47,25 @@ class AnyFile:
         self.inputs: list[str] | None
         self.outputs: list[str] | None
         self.methods = list(self.manifest.methods) if self.manifest else ["forward"]
-        self.method, self.signature = method if method in self.methods else self.methods[0], None
+        self.method = self.methods[0]
+        self.signature: Signature | None = None
         if self.manifest:
             check_files(path.parent, self.manifest)
-            self.signature = signature = self.manifest.methods[self.method].signature
-            ports = signature.inputs[: signature.arguments.count()], signature.returned
-            self.inputs, self.outputs = ([port.name for port in side] for side in ports)
+            self._turn_to(self.method)
         else:
             self.inputs, self.outputs = self._port_names() or (None, None)
+
+    def _turn_to(self, method: str) -> None:
+        if self.manifest:
+            self.method, signature = method, self.manifest.methods[method].signature
+            ports = signature.inputs[: signature.arguments.count()], signature.returned
+            self.signature = signature
+            self.inputs, self.outputs = ([port.name for port in side] for side in ports)
+
+    def at(self, method: str) -> AnyFile:
+        """The same file, with another of its methods."""
+        (other := copy.copy(self))._turn_to(method)
+        return other
 
     def _port_names(self) -> Any:
         try:

@@ -61,42 +61,45 @@ def _judged(
 
 
 def compare_with(path: Path, other: Any, examples: Sequence[Any] | None, outputs: Any, options: Verify) -> Report:
-    """The examples, the data and the metric are for the file's first method."""
-    file = AnyFile(path)
+    """The examples, the data and the metric are for the first method that both sides have."""
+    file, later = AnyFile(path), []
     with console.quiet(), host_by_default(), inference(HOST), plain_kernels():
+        reference: Reference
         if isinstance(other, (str, os.PathLike)):
-            earlier = AnyFile(as_path(other), file.method)
-            checks = _compare(file, EarlierFile(file, earlier, examples, options), options, False)
-            later = [name for name in earlier.methods if name != earlier.method]
-            plain = Verify(options.devices, options.rtol, options.atol)
-            checks += [check for name in later for check in _compare_method(name, file, earlier, plain)]
+            earlier = AnyFile(as_path(other))
+            if shared := [name for name in file.methods if name in earlier.methods]:
+                file, earlier = file.at(shared[0]), earlier.at(shared[0])
+            reference = EarlierFile(file, earlier, examples, options)
+            later = [] if options.metric else [name for name in earlier.methods if name != earlier.method]
         else:
             if examples is None and options.data is not None:
                 first, data = _first_batch(other, options.data)
                 examples, options = [first], dataclasses.replace(options, data=data)
-            later, reference = [], LiveModel(file, other, examples, outputs, options)
-            checks = _compare(file, reference, options, outputs is None)
-    left = [name for name in file.methods[1:] if name not in later]
-    checks += [Check(name, "all", "not run", "there is nothing to compare this method with") for name in left]
+            reference = LiveModel(file, other, examples, outputs, options)
+        of_methods = (port for name in file.methods for port in file.at(name).outputs or ())
+        check_ranges_are_known(options, [*(reference.inputs or ()), *of_methods])
+        checks = _compare(file, reference, options, isinstance(reference, LiveModel) and outputs is None)
+        for name in later:
+            checks += _compare_method(name, file, earlier, dataclasses.replace(options, data=None))
+    left = [name for name in file.methods if name not in (file.method, *later)]
+    checks += [Check(name, "all", "not run", "this method has no reference here", kind="method") for name in left]
     return Report(file.backend.name, checks=checks)
 
 
-def _compare_method(name: str, first: AnyFile, earlier: AnyFile, options: Verify) -> list[Check]:
+def _compare_method(name: str, file: AnyFile, earlier: AnyFile, options: Verify) -> list[Check]:
     """A further method of the earlier file, on its stored probes."""
-    if name not in first.methods:  # a native file alone may be one of several
-        return [
-            Check(name, "all", "failed" if first.manifest else "not run", "the file lacks this method", kind="gate")
-        ]
-    file, other = AnyFile(first.path, name), AnyFile(earlier.path, name)
-    if not other.stored_inputs():
-        return [Check(name, "all", "not run", "the earlier file has no stored probes for this method")]
-    checks = _compare(file, EarlierFile(file, other, None, options), options, False)
+    if name not in file.methods:
+        if file.manifest:
+            return [Check(name, "all", "failed", "the file lacks this method", kind="gate")]
+        return [Check(name, "all", "not run", "a native file alone has one method", kind="method")]
+    if not (other := earlier.at(name)).stored_inputs():
+        return [Check(name, "all", "not run", "the earlier file has no stored probes for it", kind="method")]
+    checks = _compare(file := file.at(name), EarlierFile(file, other, None, options), options, False)
     return [dataclasses.replace(check, probe=f"{name}: {check.probe}") for check in checks]
 
 
 def _compare(file: AnyFile, reference: Reference, options: Verify, may_keep_a_part: bool) -> list[Check]:
     """A metric replaces the tolerance and the probes."""
-    check_ranges_are_known(options, [*(reference.inputs or ()), *(file.outputs or ())])
     devices, checks = devices_to_check(options, file.backend, file.device_type, file.runs_on)
     fitted = _Fitted(file, reference)
     if fitted.lacking:  # a file may keep a part of a model's result, but a release may not lose an output
