@@ -28,7 +28,7 @@ def block(self, x):
 def test_only_rows_that_are_read_are_computed(read, skipped):
     model = Net(lambda s, x: read(block(s, x)), norm=nn.LayerNorm(6))
     (artifact,) = check(model, sequences((2, 5), (3, 4)), sequences((1, 1), (4, 9)), backends=["onnx"])
-    assert ("2 linear layers compute only the row that is read" in artifact.report.changed) == skipped
+    assert ("only the row that is read is computed in 2 of the linear layers" in artifact.report.changed) == skipped
 
 
 @pytest.mark.parametrize("style", ["plain", "causal", "masked"])
