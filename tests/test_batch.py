@@ -112,7 +112,7 @@ def test_each_fault_fails_its_own_job_alone(folder, tmp_path):
     assert "about to crash" in (out / "segfault/log.txt").read_text()
     for result in results[-3:]:
         assert exportkit.verify(out / result.path).status == result.checks == "passed"
-    assert "(simulated): 1 checks" in (out / "linear/log.txt").read_text()
+    assert "(simulated): 1 check," in (out / "linear/log.txt").read_text()
     assert not json.loads((out / "summary.json").read_text())["ok"]
     assert len(ElementTree.parse(out / "junit.xml").findall(".//failure")) == 5
     assert "bad &amp; b" in (out / "index.html").read_text() and (out / "linear/onnx/report.html").exists()
