@@ -90,10 +90,6 @@ class WeightsOnlyLinear(Layer):
         super().__init__(list(weights), weights, scheme)
         self.bits, self._seen = bits, seen
 
-    @property
-    def block(self) -> int:
-        return _BLOCKS[self.bits]
-
     @functools.cached_property
     def _parts(self) -> dict[Node, tuple[Tensor, Tensor]]:
         importance = self._seen.power + self._seen.power.mean()
@@ -104,19 +100,22 @@ class WeightsOnlyLinear(Layer):
 
     def imitate(self, node: Node, args: Any, kwargs: Any) -> Tensor:
         x, _, bias = self.operands(node, args, kwargs)
-        product = x @ quantized_weight(*self._parts[node], self.bits, self.block)
+        product = x @ quantized_weight(*self._parts[node], self.bits, _BLOCKS[self.bits])
         return product if bias is None else product + bias
 
     def mark(self, program: Program) -> None:
         for node in self.nodes:
             self._mark(program, node, node.graph)
 
+    def _emit_matrix(self, program: Program, node: Node, weight: Node) -> Node:
+        steps, scales = _stored(program, node, weight, *self._parts[node])
+        form = self.bits, _BLOCKS[self.bits]
+        return emit(node.graph, node, quantized_weight, steps, scales, *form, val=steps.meta["val"].float())
+
     def _mark(self, program: Program, node: Node, graph: Graph) -> None:
         x, weight, bias = linear_parts(node)  # type: ignore[misc]
         with graph.inserting_before(node):
-            steps, scales = _stored(program, node, weight, *self._parts[node])
-            form = self.bits, self.block
-            matrix = emit(graph, node, quantized_weight, steps, scales, *form, val=steps.meta["val"].float())
+            matrix = self._emit_matrix(program, node, weight)
             result = emit(graph, node, aten.matmul.default, x, matrix, val=node.meta["val"])
             if bias:  # onnxruntime would merge a sum into a Gemm, which takes no such matrix
                 negated = emit(graph, node, aten.neg.default, bias, val=bias.meta["val"])
@@ -125,13 +124,15 @@ class WeightsOnlyLinear(Layer):
 
 
 class FloatLinear(WeightsOnlyLinear):
-    """Stored in int8, and computed in float32. Beside a matrix in blocks, onnxruntime would round the input again."""
+    """Its blocks are a dim of their own. Beside ONNX's form for blocks, onnxruntime would round the input again."""
 
-    block = 0
-
-    @functools.cached_property
-    def _parts(self) -> dict[Node, tuple[Tensor, Tensor]]:
-        return {node: _steps(weight.T.contiguous(), [0], 127) for node, weight in self.weights.items()}
+    def _emit_matrix(self, program: Program, node: Node, weight: Node) -> Node:
+        (steps, scales), block = self._parts[node], _BLOCKS[self.bits]
+        blocks = F.pad(steps, (0, 0, 0, -len(steps) % block)).unflatten(0, (-1, block))
+        parts = _stored(program, node, weight, blocks, scales[:, None])
+        wide = emit(node.graph, node, quantized_weight, *parts, self.bits, 0, val=parts[0].meta["val"].float())
+        rows = emit(node.graph, node, aten.reshape.default, wide, [-1, steps.shape[1]])
+        return emit(node.graph, node, aten.slice.Tensor, rows, 0, 0, len(steps))
 
 
 class WeightsOnlyConvolution(Layer):
