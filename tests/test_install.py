@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-MODEL = "import torch\nbuild = lambda: torch.nn.DataParallel(torch.nn.Linear(6, 3))\n"
+MODEL = "import torch\ntorch.manual_seed(0)\nbuild = lambda: torch.nn.DataParallel(torch.nn.Linear(6, 32))\n"
 MAIN_JOB = """
 import importlib.resources, sys, torch, exportkit, net
 assert exportkit.__file__.startswith(sys.prefix)

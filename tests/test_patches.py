@@ -344,14 +344,16 @@ SCENARIOS = {
     "IMAGE_BATCHES": padded_size_is_plainly_a_multiple,
     **dict.fromkeys(["ROI_SCALES", "BOX_DECODING", "MASK_PASTING"], detector),
 }
-SLOW = ["INPUT_CHECKS", "KERNEL_CHOICES", "ROI_SCALES", "BOX_DECODING", "MASK_PASTING"]
+SLOW = ["INPUT_CHECKS", "ROI_SCALES", "BOX_DECODING", "MASK_PASTING"]
 COUNTS_FRAMES = hasattr(importlib.import_module("torch._dynamo.eval_frame"), "set_fullgraph_compiled_frame_count")
+SINCE_2_16 = version.release_of(torch.__version__) >= (2, 16)
 MARKS = {
-    "EXPORT_FLAGS": pytest.mark.skipif(version.release_of(torch.__version__) >= (2, 16), reason="they are by thread"),
+    "EXPORT_FLAGS": pytest.mark.skipif(SINCE_2_16, reason="they are by thread"),
     "FULL_GRAPHS": pytest.mark.skipif(not COUNTS_FRAMES, reason="this torch does not count"),
     "REPLICA_THREADS": pytest.mark.gpu,
     "CUDA_START": pytest.mark.gpu,
     **dict.fromkeys(SLOW, pytest.mark.slow),
+    "KERNEL_CHOICES": [pytest.mark.slow, pytest.mark.skipif(SINCE_2_16, reason="its choices leave no guard")],
 }
 
 
