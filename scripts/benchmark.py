@@ -62,13 +62,22 @@ def private_bytes(process):
 
 
 def forked(function, *arguments):
-    """Runs in a copy of this process. Gives its seconds, its result and its extra peak memory; None if it fails."""
+    """Runs in a copy of this process. Gives its seconds, its result and its extra peak memory.
+
+    If our check stops the file, that is {}, and after any other error None.
+    """
     ours, theirs = multiprocessing.Pipe()
 
     def run():
+        from exportkit.errors import VerifyError
+
         torch.set_num_threads(THREADS)
         start = time.perf_counter()
-        result = function(*arguments)
+        try:
+            result = function(*arguments)
+        except VerifyError:
+            theirs.send({})
+            raise
         theirs.send({"seconds": time.perf_counter() - start, "result": result})
 
     before = peak = private_bytes(psutil.Process())
@@ -76,9 +85,9 @@ def forked(function, *arguments):
     watched = psutil.Process(child.pid)
     while not ours.poll(0.02) and child.is_alive():
         peak = max(peak, private_bytes(watched))
-    outcome = ours.recv() | {"memory": peak - before} if ours.poll() else None
+    outcome = ours.recv() if ours.poll() else None
     child.join()
-    return outcome
+    return outcome and outcome | {"memory": peak - before}
 
 
 def interleaved(calls, rounds):

@@ -64,7 +64,10 @@ def summary(results):
 
 
 def export_row(result):
-    return [(median(result, tool) or "fails") if tool in result["exports"] else None for tool in TOOLS]
+    def cell(tool, runs):
+        return runs and (median(result, tool) or ("stopped" if {} in runs else "refused"))
+
+    return [cell(tool, result["exports"].get(tool)) for tool in TOOLS]
 
 
 def latency_row(result):
