@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import exportkit
-from support import Net, assert_same, check, rows, sequences
+from support import Net, assert_same, check, python, rows, sequences
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax", "amin"])
@@ -178,3 +178,17 @@ RARE = {
 @pytest.mark.parametrize("name", RARE)
 def test_rare_operator_in_onnx(name):
     check(Net(lambda s, x: RARE[name](x)), rows(3), rows(2, 7), backends=["onnx"], tolerance=1e-3)
+
+
+def test_offsets_of_segments_are_not_tried_empty():
+    """torch's kernel would end the process."""
+    python("""
+import torch, exportkit
+
+class Model(torch.nn.Module):
+    def forward(self, data, offsets):
+        return torch.segment_reduce(data, "max", offsets=offsets, axis=1, initial=1, unsafe=True)
+
+call = torch.randn(2, 5), torch.tensor([[0, 1, 3, 5], [0, 2, 2, 5]])
+exportkit.capture(Model(), examples=[call, (call[0][:, :4], torch.tensor([[0, 1, 4], [0, 2, 4]]))])
+""")

@@ -28,6 +28,7 @@ from exportkit.stages.capture.control_flow.shape_variant import ShapeVariant
 from exportkit.stages.capture.control_flow.value_paths import PathExplorer, Scope, Tree, emit_tree, would_multiply
 from exportkit.stages.capture.trace import Trace, Tracer
 
+_CRASHED_BY_EMPTY = ("embedding_bag", "segment_reduce", "flash_attention_for_cpu")
 MAX_VARIANTS = 8
 _SIZE_FIX = "use the size only in arithmetic and tensor operators, or fix the dim in dynamic_shapes."
 
@@ -83,9 +84,11 @@ class ShapeExplorer:
         return [trace for variant in self.variants for trace in variant.tree.leaves()]
 
     def _may_try_empty(self) -> bool:
-        """Bags without offsets crash torch's kernel, and with it the process."""
+        """An empty operand crashes some of torch's kernels, and with them the process."""
         nodes = (node for trace in self.traces for graph in graphs_in(trace.graph) for node in graph.nodes)
-        return self.free.tries_empty and not any("embedding_bag" in str(node.target) for node in nodes)
+        return self.free.tries_empty and not any(
+            name in str(node.target) for node in nodes for name in _CRASHED_BY_EMPTY
+        )
 
     def _try_empty(self, axes: tuple[Axis, ...]) -> None:
         """Free sizes start at 1, except for a cache, or a further input that the model takes empty."""
