@@ -424,3 +424,14 @@ def test_python_integer_does_not_overflow():
     assert_same(artifact(x := torch.randn(4, 6)), model(x))
     with pytest.raises(exportkit.InputError, match="too large"):
         artifact(torch.randn(12, 6))
+
+
+def test_ways_that_stay_apart_after_a_branch_that_joined():
+    def compute(self, x):
+        for layer in (self.a, self.b, self.a):
+            if x.sum() > 0:
+                x = layer(x)
+        mask = None if x.mean() > 0.1 else x > 0
+        return x if mask is None else x * mask
+
+    check(Net(compute), rows(2), [*rows(1, 3, 4, 5), (torch.ones(2, 6),), (-torch.ones(2, 6),)], backends=["onnx"])

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from exportkit.errors import CaptureError
 from exportkit.graph.blocks import pass_in, weights_inside
@@ -40,7 +41,14 @@ def _markers(trace: Trace) -> list[Node]:
 
 
 def _fingerprint(nodes: Sequence[Node]) -> list[Any]:
-    return [(node.op, node.target, str(map_arg((node.args, node.kwargs), lambda _: "%"))) for node in nodes]
+    def plain(item: Any) -> Any:
+        return "%" if isinstance(item, Node) else _fingerprint(list(item.nodes)) if isinstance(item, Graph) else item
+
+    def step(node: Node) -> Any:
+        target = None if node.op == "placeholder" else node.target  # those of a block are named afresh in each trace
+        return node.op, target, str(map_aggregate((node.args, node.kwargs), plain))
+
+    return list(map(step, nodes))
 
 
 def would_multiply(traces: Sequence[Trace]) -> bool:
